@@ -1,0 +1,1 @@
+"""The engine: one loop that knows no task, file format or tracker."""
