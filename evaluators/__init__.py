@@ -1,0 +1,8 @@
+"""Predictions and references in, scores out."""
+
+from evaluators.base import Evaluator
+from evaluators.classification import ClassificationEvaluator
+from evaluators.functions import ComputeMetrics, FunctionEvaluator
+from evaluators.loss import LossEvaluator
+
+__all__ = ["ClassificationEvaluator", "ComputeMetrics", "Evaluator", "FunctionEvaluator", "LossEvaluator"]

@@ -1,0 +1,38 @@
+"""What the trainer asks of an evaluator."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+_MINIMISED_WORDS = frozenset(
+    {"loss", "losses", "logloss", "nll", "perplexity", "ppl", "bpb", "bpc", "deviance", "divergence", "distance"}
+    | {"error", "errors", "err", "mse", "rmse", "msle", "rmsle", "mae", "mape", "smape", "brier", "ece"}
+    | {"wer", "cer", "ter", "eer"}
+)
+
+
+class Evaluator(ABC):
+    """Scores a whole dev set. A subclass writes `evaluate` and need not call `super().__init__`.
+
+    Attributes:
+        metric: The score that decides early stopping and the best model. None means the first one returned.
+        greater_is_better: That score's direction. None means by its name: losses and errors are minimised.
+        needs: What `evaluate` is given for each example.
+            "decoded": small records, such as label names.
+            "outputs": the head's raw output as numpy arrays, and the raw labels.
+            "loss": nothing; both lists are empty.
+    """
+
+    metric: str | None = None
+    greater_is_better: bool | None = None
+    needs: Literal["decoded", "outputs", "loss"] = "decoded"
+
+    @abstractmethod
+    def evaluate(self, predictions: Sequence, references: Sequence) -> Mapping[str, Any]:
+        """Return scores (scalars) and details (other JSON values) by name. The trainer adds `loss`."""
+
+
+def is_greater_better(name: str) -> bool:
+    """Tell a score's direction from the words of its name."""
+    return _MINIMISED_WORDS.isdisjoint(re.split(r"[^a-z0-9]+", name.lower()))
