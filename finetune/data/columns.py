@@ -1,0 +1,170 @@
+"""Chooses a table's text, label and group columns, and takes their values."""
+
+import json
+import logging
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.data.column_guessing import ColumnGuesser, list_columns
+from finetune.data.column_names import folded
+from finetune.data.tables import Table
+from finetune.errors import FinetuneError
+
+logger = logging.getLogger("finetune")
+
+_TEXT_KEYS = ("text", "text_pair")
+# JSON can hold half of an emoji, which tokenizers refuse.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Columns:
+    text: tuple[str, ...]  # one, or two for a pair
+    label: str | None
+    group: str | None = None
+
+
+def find_columns(
+    table: Table,
+    *,
+    text: Sequence[str] | None = None,
+    label: str | None = None,
+    group: str | None = None,
+    remembered: Columns | None = None,
+    need_label: bool = True,
+) -> Columns:
+    """Each column is the one asked for, else the one that training used (`remembered`), else the obvious one."""
+    texts = _chosen_texts(table, [text] if isinstance(text, str) else text or (), remembered)
+    if label is not None:
+        label = _chosen(table, label, "--label-column") if need_label else _by_name(table, label)
+    if group is not None:
+        group = _chosen(table, group, "--group-column")
+    if need_label and label in texts:
+        raise FinetuneError(f"--text-column and --label-column both name {label!r}. Choose different columns.")
+
+    guesser = ColumnGuesser(table)
+    if remembered:
+        texts = texts or _remembered_texts(table, remembered, label, guesser)
+        # Positions mean nothing in a file whose texts have moved.
+        if not _by_position(remembered) or texts == tuple(remembered.text):
+            if label is None and (found := _by_name(table, remembered.label)) not in texts:
+                label = found
+            group = group or _by_name(table, remembered.group)
+
+    texts = texts or guesser.texts(len(remembered.text) if remembered else None, label=label, group=group)
+    if not need_label:
+        return Columns(texts, None, group)
+    return Columns(texts, guesser.label(texts, group) if label is None else label, group)
+
+
+def labelled_rows(table: Table, columns: Columns) -> list[dict[str, Any]]:
+    """The rows that have their texts and a label, as {"text", ["text_pair",] "label", "line", ["group"]}."""
+    if columns.label is None:
+        raise ValueError("labelled_rows needs a label column")
+    usable, skipped = [], []
+    for row, line in zip(table.rows, table.lines, strict=True):
+        texts = _texts(table, row, line, columns)
+        # An accent can be stored in two ways that look the same, and must not make two classes.
+        label = unicodedata.normalize("NFC", _value(table, row, line, columns.label).strip())
+        if not label or not all(map(str.strip, texts.values())):
+            skipped.append(line)
+            continue
+        example = {**texts, "label": label, "line": line}
+        if columns.group is not None:
+            example["group"] = _value(table, row, line, columns.group).strip()
+        usable.append(example)
+
+    if not usable:
+        raise FinetuneError(
+            f"{table.path}: no row has both a text (in {list_columns(columns.text)}) and a label "
+            f"(in {columns.label!r}). Fill them in, or choose others with --text-column and --label-column."
+        )
+    if skipped:
+        logger.warning("%s: skipped %s.", table.path, _describe_rows(skipped, "with no text or no label"))
+    return usable
+
+
+def text_rows(table: Table, columns: Columns) -> list[dict[str, Any]]:
+    """Every row, as {"text", ["text_pair",] "line"}; a missing text is ""."""
+    rows, empty = [], []
+    for row, line in zip(table.rows, table.lines, strict=True):
+        texts = {key: text if text.strip() else "" for key, text in _texts(table, row, line, columns).items()}
+        if not all(texts.values()):
+            empty.append(line)
+        rows.append({**texts, "line": line})
+    if empty:
+        logger.warning("%s: using an empty text for %s.", table.path, _describe_rows(empty, "with no text"))
+    return rows
+
+
+def _by_name(table: Table, name: str | None) -> str | None:
+    if name is None or name in table.columns:
+        return name
+    matches = [column for column in table.columns if folded(column) == folded(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _chosen(table: Table, choice: str, flag: str) -> str:
+    choice = str(choice)  # a config file may give the number as an integer
+    if (name := _by_name(table, choice)) is not None:
+        return name
+    if choice.strip().isdecimal() and 1 <= int(choice) <= len(table.columns):
+        return table.columns[int(choice) - 1]
+    hint = "" if table.has_header else " If the first row holds column names, pass --header."
+    raise FinetuneError(
+        f"{table.path} has no column {choice!r}. Its columns are {list_columns(table.columns)}; "
+        f"give {flag} one of these names, or a number from 1 to {len(table.columns)}.{hint}"
+    )
+
+
+def _chosen_texts(table: Table, choices: Sequence[str], remembered: Columns | None) -> tuple[str, ...]:
+    texts = tuple(_chosen(table, choice, "--text-column") for choice in choices)
+    if len(texts) > 2 or len(set(texts)) < len(texts):
+        raise FinetuneError(f"--text-column takes one column or two different ones, not {list_columns(texts)}.")
+    if texts and remembered and len(texts) != len(remembered.text):
+        raise FinetuneError(
+            f"The model was trained on {len(remembered.text)} text column(s) ({list_columns(remembered.text)}), "
+            f"but --text-column names {len(texts)}."
+        )
+    return texts
+
+
+def _remembered_texts(table: Table, remembered: Columns, label: str | None, guesser: ColumnGuesser) -> tuple[str, ...]:
+    texts = tuple(found for name in remembered.text if (found := _by_name(table, name)) and found != label)
+    if len(texts) < len(remembered.text):
+        return ()
+    # With no header, the same position may hold an id or a label in this file.
+    return () if _by_position(remembered) and not guesser.could_be_texts(texts) else texts
+
+
+def _by_position(columns: Columns) -> bool:
+    return all(name.isdecimal() for name in columns.text)
+
+
+def _texts(table: Table, row: dict[str, Any], line: int, columns: Columns) -> dict[str, str]:
+    return {key: _value(table, row, line, column) for key, column in zip(_TEXT_KEYS, columns.text, strict=False)}
+
+
+def _value(table: Table, row: dict[str, Any], line: int, column: str) -> str:
+    value = row.get(column)
+    if isinstance(value, str):
+        return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list | dict):
+        found = "a list" if isinstance(value, list) else "an object"
+        raise FinetuneError(
+            f"{table.path}, line {line}: {column!r} holds {found}, where one text or number is needed. "
+            "Flatten it, or choose another column."
+        )
+    return json.dumps(value)
+
+
+def _describe_rows(lines: Sequence[int], fault: str) -> str:
+    plural = "s" * (len(lines) > 1)
+    shown = ", ".join(map(str, lines[:5])) + (", ..." if len(lines) > 5 else "")
+    return f"{len(lines)} row{plural} {fault} (line{plural} {shown})"

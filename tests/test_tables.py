@@ -1,0 +1,227 @@
+import contextlib
+import csv
+import io
+import random
+
+import pytest
+
+from finetune.data.tables import read_table
+from finetune.errors import FinetuneError
+
+ROWS = [
+    ["Where is my card, please?", "arrival"],
+    ['The café said "no"; why | how?', "declined"],
+    ["Two\nlines of text here", "arrival"],
+    ["It cost €5\tor more", "declined"],
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(content, name="data.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(path, **options)
+
+    return write_and_read
+
+
+def written(rows, **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, **dialect).writerows(rows)
+    return buffer.getvalue()
+
+
+def values(table):
+    return [list(row.values()) for row in table.rows]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("name", ["data.csv", "data.TSV", "data.txt", "data", "data.jsonl"])
+@pytest.mark.parametrize("header", [[["text", "label"]], []])
+def test_delimiter_and_header_are_found_whatever_the_extension(read, delimiter, name, header):
+    table = read(written(header + ROWS, delimiter=delimiter), name)
+    assert values(table) == ROWS
+    assert table.columns == (["text", "label"] if header else ["1", "2"])
+    assert table.has_header == bool(header)
+    assert table.lines == ([2, 3, 4, 6] if header else [1, 2, 3, 5])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(read, caplog, encoding, line_end):
+    text = written([["text", "label"], *ROWS], lineterminator="\n").replace("\n", line_end)
+    table = read(text.encode(encoding))
+    assert (table.columns, values(table)) == (["text", "label"], ROWS)
+    assert ("cp1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_other_encodings_are_refused_until_named(read):
+    content = "text,label\nГде моя карта,да\n".encode("cp1251")
+    with pytest.raises(FinetuneError, match=r"line 2.*--encoding"):
+        read(content)
+    assert values(read(content, encoding="cp1251")) == [["Где моя карта", "да"]]
+    with pytest.raises(FinetuneError, match="not a known text encoding"):
+        read(content, encoding="klingon")
+
+
+def test_damaged_utf8_is_not_read_as_cp1252(read):
+    with pytest.raises(FinetuneError, match="line 3: the text is not valid utf-8"):
+        read("text,label\ncafé crème,a\n".encode() + b"caf\xc3,b\n")
+
+
+def test_values_stay_as_typed(read):
+    rows = [[value, value] for value in ["NA", "null", "None", "007", "7", "1.0"]]
+    assert values(read(written([["text", "label"], *rows]))) == rows
+
+
+def test_very_long_field(read):
+    limit, text = csv.field_size_limit(), 'long, "very" long\n' * 50_000
+    assert values(read(written([["text", "label"], [text, "a"]]))) == [[text, "a"]]
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("later", ["plain", 'closes it"', '"opens too', '"Hi" she said', 'a 5" nail'])
+def test_a_quote_in_a_tsv_never_merges_rows(read, later):
+    rows = [["one", "a"], ['"two', "b"], ["three", "a"], [later, "b"], ["five", "a"], ["six", "b"]]
+    assert values(read("text\tlabel\n" + "".join("\t".join(row) + "\n" for row in rows), "data.tsv")) == rows
+
+
+def test_a_tsv_with_bare_quotes_keeps_all_its_quotes(read):
+    table = read('text\tlabel\n"Hello"\ta\nShe said "no"\tb\n', "data.tsv")
+    assert values(table) == [['"Hello"', "a"], ['She said "no"', "b"]]
+
+
+def test_a_csv_field_that_goes_on_after_its_quote_is_kept(read, caplog):
+    assert values(read('text,label\n"Hi" she said,a\n')) == [['"Hi" she said', "a"]]
+    assert "line 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\n\nhello there,a\n  \ngood bye,b\n\n\n",
+        "text,label,\nhello there,a,\ngood bye,b,\n,,\n,,",
+        "text,label\nhello there,a,\ngood bye,b,",
+        'text , label\n"hello there", "a"\ngood bye,b',
+        "sep=;\ntext;label\nhello there;a\ngood bye;b\n",
+        "text,label\nhello there,a\ntext,label\ngood bye,b\n",
+    ],
+)
+def test_export_leftovers_change_nothing(read, content):
+    assert read(content).rows == [{"text": "hello there", "label": "a"}, {"text": "good bye", "label": "b"}]
+
+
+def test_decimal_commas_do_not_hide_semicolons(read):
+    assert values(read("good film;4,5\nbad film;1,0\n")) == [["good film", "4,5"], ["bad film", "1,0"]]
+
+
+def test_unnamed_and_repeated_names_lose_no_column(read):
+    assert read(",text,text\n0,a,b\n").rows == [{"1": "0", "text": "a", "text (3)": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "has_header"),
+    [
+        ("Frage,Klasse\nWo ist meine Karte?,karte\nWas kostet das denn?,preis\n", True),
+        ("How was your visit?,Stars\nVery good indeed,5\nNot so good,2\n", True),
+        ("0,1\nWhere is my card?,card\nWhat does it cost?,fee\n", True),
+        ("How are you?,question\nI am fine.,statement\n", False),
+        ("help,question\nwhy,question\nfine,statement\n", False),
+        ("good film,1\nbad film,0\n", False),
+        ("text\nhello\n", True),
+        ("ticket_text\nhello\n", True),
+        ("bad review\nWhere is my card?\n", False),
+    ],
+)
+def test_header_is_told_from_data(read, content, has_header):
+    assert read(content).has_header == has_header
+
+
+def test_options_overrule_guesses(read):
+    assert values(read("text,label\na,b\n", header=False)) == [["text", "label"], ["a", "b"]]
+    assert read("1,2\n3,4\n", header=True).rows == [{"1": "3", "2": "4"}]
+    assert values(read("a,b:c\nd,e:f\n", delimiter=":", header=False)) == [["a,b", "c"], ["d,e", "f"]]
+    assert values(read("a,b\tc\n", delimiter="tab", header=False)) == [["a,b", "c"]]
+    assert read("Frage\nWo ist sie?\n", known_columns=["frage"]).rows == [{"Frage": "Wo ist sie?"}]
+    assert not read("good film,1\nbad film,2\n", known_columns=["1", "2"]).has_header
+
+
+def test_one_column_keeps_inner_blank_lines_and_commas(read):
+    table = read('text\nHello, you\n\n"Bye, now"\n""\n\n')
+    assert values(table) == [["Hello, you"], [""], ["Bye, now"], [""]]
+    assert table.lines == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["Hello, where is it?", "Well, I paid 1,000 dollars", "Yes, thanks"],
+        ["Hello, you", "Goodbye, you"],
+        ["review", '"Opens a quote', "", 'closes it"', "one\u2028line"],
+        ["[urgent] lost card", "{name} wrote in"],
+    ],
+)
+def test_plain_text_is_one_text_a_line(read, texts):
+    assert read("\n".join(texts) + "\n", "new.txt").rows == [{"1": text} for text in texts]
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "data.csv", "data"])
+def test_json_lines(read, name):
+    table = read('\ufeff{"text": "a\u2028b", "label": 1}\r\n\r\n{"text": "007", "extra": [1]}\r\n', name)
+    assert table.columns == ["text", "label", "extra"]
+    assert values(table) == [["a\u2028b", 1, None], ["007", None, [1]]]
+    assert table.lines == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'text,label\nfine,a\n"open,b\nmore,a\n', "line 3: a field opens with a quote"),
+        ("a.csv", 'text,label\n"open,b\n"quoted, well",a\n', "line 2: a field opens with a quote"),
+        ("a.csv", "text,label\nfine,a\nhello, you,b\n", "line 3: 3 fields, but line 1 has 2.*--delimiter"),
+        ("a.csv", "text,label\nfine,a\nhello, you,\n", "line 3: 3 fields"),
+        ("a.tsv", 'text\tlabel\n"two\nlines"\ta\nshort\n', "line 4: 1 field,"),
+        ("a.csv", "Report,\n,\ntext,label\nhello there,a\n", "line 3 looks like the header"),
+        ("a.csv", "Report\ntext,label\nhello there,a\n", "line 2 looks like the header"),
+        ("a.csv", "text,label\n", "no rows.*--no-header"),
+        ("a.csv", " \n\n", "is empty"),
+        ("a.csv", b"PK\x03\x04rest", "spreadsheet"),
+        ("a.csv", bytes(range(256)), "not a text file"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
+        ("a.jsonl", "not json\n", "line 1: not valid JSON"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text'"),
+        ("a.jsonl", "[" * 10_000, "line 1: the JSON is nested too deeply"),
+        ("a.txt", '[{"text": "a"}, {"text": "b"}]', "line 1: found a JSON list"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_faults_name_the_file_and_the_line(read, name, content, message):
+    with pytest.raises(FinetuneError, match=f"{name}.*{message}"):
+        read(content, name)
+
+
+def test_missing_file_and_folder(tmp_path):
+    with pytest.raises(FinetuneError, match="does not exist"):
+        read_table(tmp_path / "absent.csv")
+    with pytest.raises(FinetuneError, match="is a folder"):
+        read_table(tmp_path)
+
+
+def test_random_tables_come_back_unchanged(read):
+    generator = random.Random(0)
+    for _ in range(300):
+        texts = ["x" + "".join(generator.choices('ab é,;|"\n', k=generator.randrange(8))) for _ in range(4)]
+        rows = [[generator.choice(["", '"']) + text, generator.choice("pq")] for text in texts]
+        delimiter = generator.choice(",;\t")
+        assert values(read(written([["text", "label"], *rows], delimiter=delimiter))) == rows
+
+
+def test_random_characters_give_a_table_or_a_clear_error(read):
+    generator = random.Random(0)
+    pieces = [*'a1 ,;|\t"\n\n{}[', "text", "sep=,\n"]
+    for _ in range(1000):
+        content = "".join(generator.choices(pieces, k=generator.randrange(14)))
+        with contextlib.suppress(FinetuneError):
+            table = read(content, generator.choice(["a.csv", "a.tsv", "a.txt", "a.jsonl"]))
+            assert len(table.rows) == len(table.lines) > 0
