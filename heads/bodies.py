@@ -1,0 +1,45 @@
+"""Layers over the token states of each sequence, between the upstream and the pooling."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from heads.layout import Layout
+
+
+def _unpad(padded: Tensor, layout: Layout) -> Tensor:
+    return padded[layout.sequence_ids, layout.positions]
+
+
+class RecurrentBody(nn.Module):
+    """A bidirectional LSTM or GRU that never reads padding."""
+
+    def __init__(self, kind: str, input_size: int, size: int) -> None:
+        super().__init__()
+        self.rnn = {"lstm": nn.LSTM, "gru": nn.GRU}[kind](input_size, size, batch_first=True, bidirectional=True)
+        self.output_size = 2 * size
+
+    def forward(self, states: Tensor, layout: Layout) -> Tensor:
+        lengths = torch.tensor(layout.lengths)
+        sequences = pack_padded_sequence(layout.pad(states.float()), lengths, batch_first=True, enforce_sorted=False)
+        with torch.autocast(states.device.type, enabled=False):  # recurrence piles up rounding errors
+            outputs = self.rnn(sequences)[0]
+        return _unpad(pad_packed_sequence(outputs, batch_first=True)[0], layout)
+
+
+class ConvolutionalBody(nn.Module):
+    """Filters of several widths, which see zeros beyond both ends of a sequence."""
+
+    WIDTHS = (1, 3, 5)
+
+    def __init__(self, input_size: int, size: int) -> None:
+        super().__init__()
+        self.filters = nn.ModuleList(nn.Conv1d(input_size, size, width, padding=width // 2) for width in self.WIDTHS)
+        self.output_size = size * len(self.WIDTHS)
+
+    def forward(self, states: Tensor, layout: Layout) -> Tensor:
+        channels = layout.pad(states).transpose(1, 2)
+        responses = torch.cat([convolve(channels) for convolve in self.filters], 1)
+        return _unpad(responses.transpose(1, 2), layout).relu()

@@ -1,0 +1,110 @@
+"""A module's folder: `module.json`, which lists the other files, and weights in safetensors."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+FORMAT_VERSION = 1
+DESCRIPTION = "module.json"
+WEIGHTS = "model.safetensors"
+
+PathLike = str | os.PathLike[str]
+
+
+class StorageError(ValueError):
+    """A saved module is missing, damaged or does not fit."""
+
+
+def checksum(path: Path) -> dict[str, int]:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return {"bytes": path.stat().st_size, "crc32": crc}
+
+
+def read_json(path: Path) -> Any:
+    """Read a JSON file of ours, and refuse one written in a newer format."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, NotADirectoryError):
+        raise StorageError(f"{path} is missing. Give the folder of a saved model, with all of its files.") from None
+    except ValueError as error:
+        raise StorageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    if isinstance(content, dict) and content.get("format_version", 0) > FORMAT_VERSION:
+        raise StorageError(f"{path} has format version {content['format_version']}. Upgrade finetune to open it.")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def describe(folder: Path, module: nn.Module, config: Mapping[str, Any]) -> None:
+    """Write `module.json`, once the module's other files are there."""
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name != DESCRIPTION)
+    # Only weights are checksummed: people do edit a config or a chat template by hand.
+    listing = {path.name: checksum(path) if path.suffix == ".safetensors" else None for path in files}
+    content = {"format_version": FORMAT_VERSION, "class": type(module).__name__, "config": config, "files": listing}
+    write_json(folder / DESCRIPTION, content)
+
+
+def verified_config(folder: Path) -> dict[str, Any]:
+    """The module's settings, after checking that its files are all there and its weights unchanged."""
+    description = read_json(folder / DESCRIPTION)
+    for name, expected in description["files"].items():
+        path = folder / name
+        if not path.is_file():
+            raise StorageError(f"{path} is missing. Restore it from a copy.")
+        if expected is not None and checksum(path) != expected:
+            raise StorageError(f"{path} is damaged: its checksum is not the saved one. Restore it from a copy.")
+    return description["config"]
+
+
+def save_module(module: nn.Module, folder: PathLike) -> None:
+    """Save any module's weights, and its `get_config()` if it has one."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Copies, since safetensors refuses tensors that share memory.
+    weights = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in module.state_dict().items()}
+    save_file(weights, folder / WEIGHTS)
+    get_config = getattr(module, "get_config", dict)
+    describe(folder, module, get_config())
+
+
+def load_weights(module: nn.Module, folder: Path) -> None:
+    """Fill `module` in place from what `save_module` wrote."""
+    verified_config(folder)
+    try:
+        module.load_state_dict(load_file(folder / WEIGHTS))
+    except RuntimeError as error:
+        raise StorageError(f"The weights in {folder} do not fit this {type(module).__name__}: {error}") from None
+
+
+def load_module(cls: type[nn.Module], folder: Path) -> Any:
+    config = verified_config(folder)
+    try:
+        module = cls(**config)
+    except TypeError as error:
+        raise StorageError(
+            f"{cls.__name__} cannot be built from the settings in {folder} ({error}). Pass an instance in place of "
+            "the class, or give the class a get_config() method that returns its constructor's arguments."
+        ) from None
+    load_weights(module, folder)
+    return module.eval()
+
+
+def folder_of(module: nn.Module, output_path: PathLike) -> Path:
+    """The module's own folder, given either that or the folder of the whole model."""
+    path = Path(output_path)
+    if (path / DESCRIPTION).exists():
+        return path
+    return min(path.glob(f"[0-9]*_{type(module).__name__}"), default=path)
