@@ -1,0 +1,1 @@
+"""The upstream, the sequential model, padding-free execution and saving."""

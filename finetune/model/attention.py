@@ -1,0 +1,73 @@
+"""Attention over the packed layout, supplied to transformers models through `AttentionInterface`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from heads.layout import Layout, LengthGroup
+
+IMPLEMENTATION = "finetune_packed"
+
+# Arguments that change the result and that we do not implement.
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *args: Any,
+    packed_layout: Layout | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """`[1, heads, tokens, size]` to `[1, tokens, heads, size]`; each sequence attends to itself alone."""
+    if packed_layout is None:  # the model is called directly, with padding
+        return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **options)
+    for name in _UNSUPPORTED:
+        if options.get(name) is not None:
+            raise NotImplementedError(f"its attention uses {name}")
+    causal = options.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
+    blocks = []
+    for group in packed_layout.groups:
+        queries, keys, values = (group.take(states).transpose(1, 2) for states in by_token)
+        allowed = _allowed(group, causal, options.get("sliding_window"))
+        block = functional.scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            attn_mask=allowed,
+            dropout_p=options.get("dropout", 0.0),
+            is_causal=causal and allowed is None,
+            scale=options.get("scaling"),
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
+        blocks.append(block.transpose(1, 2))
+    return packed_layout.ungroup(blocks)[None], None
+
+
+def _allowed(group: LengthGroup, causal: bool, window: int | None) -> Tensor | None:
+    """Which keys each query may see, or None where the kernel needs no mask."""
+    width = group.mask.shape[1]
+    real_keys = group.mask[:, None, None, :]
+    if window is None or window >= width:
+        # Padding is on the right, where a causal query never looks.
+        return real_keys if group.is_ragged and not causal else None
+    steps = torch.arange(width, device=group.mask.device)
+    distance = steps[:, None] - steps
+    near = (distance < window) & (distance >= 0 if causal else distance > -window)
+    return near & (real_keys | (distance == 0))  # padding sees itself, so that no row is empty
+
+
+AttentionInterface.register(IMPLEMENTATION, packed_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)

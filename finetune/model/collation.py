@@ -1,0 +1,101 @@
+"""Tokenized examples to the tensors of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heads.layout import IGNORED_LABEL, Features, Layout
+
+Example = Mapping[str, Any]
+
+_TOKEN_KEYS = ("input_ids", "token_type_ids", "position_ids")
+_TEXT_KEYS = ("text", "text_pair", "texts", "inputs", "attention_mask", "truncated")
+
+
+def sequences_of(example: Example) -> Sequence[Example]:
+    """An example is one token sequence, or holds several under `inputs`."""
+    return example.get("inputs") or [example]
+
+
+def count_tokens(example: Example) -> int:
+    return sum(len(sequence["input_ids"]) for sequence in sequences_of(example))
+
+
+def collate_packed(examples: Sequence[Example], pad_id: int, group_cost: int) -> Features:
+    """Tokens go into one row; every other field becomes a tensor with a row for each example."""
+    sequences = [sequence for example in examples for sequence in sequences_of(example)]
+    kept = [_real_tokens(sequence) for sequence in sequences]
+    features: Features = {"packed_keys": {}}
+    for key in _TOKEN_KEYS:
+        if key in sequences[0]:
+            parts = [np.asarray(sequence[key])[keep] for sequence, keep in zip(sequences, kept, strict=True)]
+            features[key] = torch.from_numpy(np.concatenate(parts)).long()[None]
+            features["packed_keys"][key] = pad_id if key == "input_ids" else 0
+    features["layout"] = Layout.of([int(keep.sum()) for keep in kept], group_cost)
+    if "inputs" in examples[0]:
+        features["example_offsets"] = torch.tensor([0, *(len(example["inputs"]) for example in examples)]).cumsum(0)
+    for key in examples[0]:
+        if key in _TOKEN_KEYS or key in _TEXT_KEYS:
+            continue
+        values = [example.get(key) for example in examples]
+        if "inputs" not in examples[0] and _follows_tokens(values, kept):
+            values = [np.asarray(value)[keep] for value, keep in zip(values, kept, strict=True)]
+        name = "labels" if key in ("label", "label_ids") else key
+        features[name] = _stack(values, IGNORED_LABEL if name == "labels" else 0)
+    return features
+
+
+def collate_padded(examples: Sequence[Example], pad_id: int) -> Features:
+    """Every field as a tensor with a row for each example, padded on the right. Existing padding stays."""
+    features: Features = {}
+    for key in examples[0]:
+        if key not in _TEXT_KEYS:
+            name = "labels" if key in ("label", "label_ids") else key
+            fill = {"labels": IGNORED_LABEL, "input_ids": pad_id, "decoder_input_ids": pad_id}.get(name, 0)
+            features[name] = _stack([example.get(key) for example in examples], fill)
+    features["attention_mask"] = _stack([_real_tokens(example) for example in examples], 0).long()
+    return features
+
+
+def _real_tokens(sequence: Example) -> np.ndarray:
+    mask = sequence.get("attention_mask")
+    return np.ones(len(sequence["input_ids"]), bool) if mask is None else np.asarray(mask).astype(bool)
+
+
+def _follows_tokens(values: list[Any], kept: list[np.ndarray]) -> bool:
+    """Whether a field of rows that came padded has a value for each token, and must lose the same padding."""
+    if all(keep.all() for keep in kept):
+        return False
+    is_sized = (isinstance(value, list | tuple) or getattr(value, "ndim", 0) for value in values)
+    return all(is_sized) and all(len(value) == len(keep) for value, keep in zip(values, kept, strict=True))
+
+
+def _stack(values: list[Any], fill: int) -> Any:
+    """A tensor, padded if the rows are ragged. Values that are not numbers stay a list."""
+    try:
+        rows = [value if isinstance(value, Tensor) else torch.tensor(value) for value in values]
+    except (TypeError, ValueError, RuntimeError):
+        return values
+    if any(row.is_floating_point() and row.numel() for row in rows):
+        rows = [row.float() for row in rows]
+    else:
+        rows = [row if row.dtype == torch.bool else row.long() for row in rows]
+    if rows[0].dim() == 0:
+        return torch.stack(rows)
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
+
+
+def to_device(value: Any, device: torch.device | str) -> Any:
+    """A copy of nested features with every tensor on `device`."""
+    if isinstance(value, Tensor | Layout):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(to_device(item, device) for item in value)
+    return value

@@ -1,0 +1,94 @@
+"""Two ways to run a transformer on packed inputs, and the check that chooses between them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune.model.attention import IMPLEMENTATION
+from heads.layout import Layout
+
+TokenInputs = Mapping[str, Tensor]  # each [tokens]
+
+
+def first_position(encoder: Any) -> int:
+    """The RoBERTa family numbers positions from just after its padding id."""
+    table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
+    padding_id = getattr(table, "padding_idx", None)
+    return 0 if padding_id is None else padding_id + 1
+
+
+def run_packed(encoder: Any, inputs: TokenInputs, layout: Layout) -> Tensor:
+    """One call on one row of tokens. Returns `[tokens, hidden]`."""
+    row = {"position_ids": layout.positions + first_position(encoder), **inputs}
+    # transformers hands a 4D mask on as it is; without one it would build a tokens x tokens mask.
+    placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=layout.positions.device)
+    batch = {name: values[None] for name, values in row.items()}
+    return _states(encoder, **batch, attention_mask=placeholder, packed_layout=layout)[0]
+
+
+def run_padded(encoder: Any, inputs: TokenInputs, layout: Layout, pad_id: int) -> Tensor:
+    """One plain call for each group of sequences of like length. Returns `[tokens, hidden]`."""
+    blocks = []
+    for group in layout.groups:
+        batch = {
+            name: group.take(values).masked_fill(~group.mask, pad_id if name == "input_ids" else 0)
+            for name, values in inputs.items()
+        }
+        blocks.append(_states(encoder, **batch, attention_mask=group.mask.long()))
+    return layout.ungroup(blocks)
+
+
+def enable_packing(encoder: Any, max_length: int, special_ids: set[int]) -> str | None:
+    """Switch `encoder` to packed attention if that equals its plain forward. Otherwise return why not."""
+    original = encoder.config._attn_implementation
+    if not encoder._can_set_attn_implementation() or not getattr(encoder, "_supports_sdpa", False):
+        return "its attention cannot be replaced"
+    if "position_ids" not in inspect.signature(encoder.forward).parameters:
+        return "it takes no position ids"
+    sequences = _probe_sequences(encoder, max_length, special_ids)
+    layout = Layout.of([len(sequence) for sequence in sequences]).to(encoder.device)
+    modes = {module: module.training for module in encoder.modules()}
+    encoder.eval()
+    try:
+        with torch.no_grad(), torch.autocast(encoder.device.type, enabled=False):
+            expected = torch.cat([_states(encoder, input_ids=sequence[None])[0] for sequence in sequences])
+            encoder.config._attn_implementation = IMPLEMENTATION
+            found = run_packed(encoder, {"input_ids": torch.cat(sequences)}, layout)
+        # The worst token, not the mean: a wrong window touches only a few.
+        error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
+        reason = None if error <= _tolerance(encoder) else f"packed outputs differ from plain ones by {error:.1e}"
+    except Exception as failure:  # any model may be given, and each fails in its own way
+        reason = f"a packed batch fails ({type(failure).__name__}: {str(failure).partition(chr(10))[0][:120]})"
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if reason:
+        encoder.config._attn_implementation = original
+    return reason
+
+
+def _states(encoder: Any, **inputs: Any) -> Tensor:
+    if getattr(encoder.config, "use_cache", False):
+        inputs["use_cache"] = False
+    return encoder(**inputs)[0]
+
+
+def _tolerance(encoder: Any) -> float:
+    is_exact = encoder.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    return 1e-4 if is_exact else 2e-2
+
+
+def _probe_sequences(encoder: Any, max_length: int, special_ids: set[int]) -> list[Tensor]:
+    """Random sequences; one is longer than any local attention window that real inputs can exceed."""
+    windows = (getattr(encoder.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    longest = max([24, *(window + 24 for window in windows if isinstance(window, int) and window < max_length)])
+    vocabulary = min(encoder.get_input_embeddings().weight.shape[0], 2000)
+    ids = torch.tensor([i for i in range(vocabulary) if i not in special_ids])
+    generator = torch.Generator().manual_seed(0)
+    lengths = [min(length, max_length) for length in (5, longest, 2, 9)]
+    return [ids[torch.randint(len(ids), (length,), generator=generator)].to(encoder.device) for length in lengths]

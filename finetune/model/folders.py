@@ -1,0 +1,57 @@
+"""Finding a saved model's modules, and the classes that may be built from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from finetune.errors import FinetuneError
+from heads.storage import StorageError, read_json
+
+MODULES = "modules.json"
+MODEL_DESCRIPTION = "finetune.json"
+BEST_POINTER = "best/pointer.json"
+
+Class = TypeVar("Class", bound=type)
+
+_registered: dict[str, type] = {}
+
+
+def register(cls: Class) -> Class:
+    """Let saved models be loaded with this class. Loading never imports a class that a file names."""
+    _registered[cls.__name__] = cls
+    return cls
+
+
+def known_parts(parts: Iterable[Any]) -> dict[str, Any]:
+    """Registered classes, and the given classes and instances, by class name."""
+    return _registered | {(part if isinstance(part, type) else type(part)).__name__: part for part in parts}
+
+
+def model_root(folder: Path) -> Path:
+    """`folder`, unless it is a run that was killed while it copied its best model there."""
+    if not (folder / MODULES).exists() and (folder / BEST_POINTER).exists():
+        return (folder / BEST_POINTER).parent / Path(read_json(folder / BEST_POINTER)["folder"]).name
+    return folder
+
+
+def module_folders(folder: Path) -> list[Path]:
+    """The module folders of a model that we saved; none for any other folder."""
+    root = model_root(folder)
+    if not (root / MODEL_DESCRIPTION).exists():  # sentence-transformers writes a modules.json too
+        return []
+    return listed_folders(root)
+
+
+def listed_folders(root: Path) -> list[Path]:
+    return [root / Path(entry["path"]).name for entry in read_json(root / MODULES)]
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise FinetuneError(str(error)) from None

@@ -1,0 +1,93 @@
+"""Running a transformers model that brings its own head and loss."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers.models.auto import modeling_auto
+
+from finetune.model.collation import Example, collate_padded
+from heads.layout import IGNORED_LABEL, Features, find_labels
+
+_NOT_LOGITS = ("loss", "past_key_values", "cache", "hidden_states", "attentions")
+
+
+def is_present(model: Any) -> bool:
+    if _is_kind(model, modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES, exactly=True):
+        return False
+    return model.base_model is not model or "labels" in inspect.signature(model.forward).parameters
+
+
+def input_names(model: Any) -> set[str]:
+    """The arguments that the model's forward names; through `**kwargs`, those of the class it extends too."""
+    names: set[str] = set()
+    for cls in type(model).__mro__:
+        if "forward" in vars(cls):
+            parameters = inspect.signature(cls.forward).parameters.values()
+            names |= {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+            if all(each.kind != each.VAR_KEYWORD for each in parameters):
+                break
+    return names - {"self"}
+
+
+def has_separable_loss(model: Any) -> bool:
+    """Whether the loss is known to be a plain mean over targets, so that a batch may be cut by length."""
+    kinds = (
+        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    )
+    has_router_loss = getattr(model.config, "output_router_logits", False)
+    return not has_router_loss and any(_is_kind(model, names, exactly=True) for names in kinds)
+
+
+def collate(model: Any, examples: Sequence[Example], pad_id: int) -> Features:
+    # A decoder's classifier finds the last token by the padding id, and refuses batches without one.
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = pad_id
+    return collate_padded(examples, pad_id)
+
+
+def run(model: Any, features: Features, accepted: Collection[str]) -> Features:
+    """Call the model with the features that it names, as `transformers.Trainer` does."""
+    inputs = {name: value for name, value in features.items() if name in accepted}
+    labels = find_labels(features)
+    if labels is not None and "labels" in accepted:
+        inputs["labels"] = labels
+    if "use_cache" in accepted:
+        inputs["use_cache"] = False
+    outputs = model(**inputs)
+    if isinstance(outputs, Mapping):
+        loss = outputs.get("loss")
+        logits = [value for name, value in outputs.items() if isinstance(value, Tensor) and _is_logits(name, outputs)]
+    else:
+        values = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        loss = values.pop(0) if values[0].dim() == 0 else None
+        logits = [value for value in values if isinstance(value, Tensor)]
+    return {**features, "loss": loss, "logits": logits[0] if len(logits) == 1 else tuple(logits) or None}
+
+
+def count_targets(model: Any, features: Any) -> float | None:
+    labels = find_labels(features) if isinstance(features, Mapping) else None
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        return None
+    if labels.dim() == 2 and _is_kind(model, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        labels = labels[:, 1:]  # nothing predicts the first token
+    return int((labels != IGNORED_LABEL).sum())
+
+
+def _is_logits(name: str, outputs: Mapping[str, Any]) -> bool:
+    return name == "logits" if "logits" in outputs else name not in _NOT_LOGITS
+
+
+def _is_kind(model: Any, names: Mapping[str, Any], exactly: bool = False) -> bool:
+    """Whether `model` is the class that an Auto table lists for its architecture, or a subclass of it."""
+    listed = names.get(model.config.model_type, ())
+    listed = (listed,) if isinstance(listed, str) else listed
+    classes = type(model).__mro__[:1] if exactly else type(model).__mro__
+    return any(cls.__name__ in listed and cls.__module__.startswith("transformers.") for cls in classes)

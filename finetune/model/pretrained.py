@@ -1,0 +1,100 @@
+"""Loading transformers models and tokenizers, with errors that say what to do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from finetune.errors import FinetuneError
+
+
+@contextmanager
+def quiet_transformers(hide_progress: bool = True) -> Iterator[None]:
+    """Hold back transformers' loading report: we check the same things and report them ourselves."""
+    settings = transformers.utils.logging
+    verbosity, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    settings.set_verbosity_error()
+    if hide_progress:
+        settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        settings.set_verbosity(verbosity)
+        if had_bars and hide_progress:
+            settings.enable_progress_bar()
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading("tokenizer", name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
+        raise FinetuneError(f"{name} has no tokenizer files. Save the tokenizer there, or pass tokenizer=.")
+    return tokenizer
+
+
+def load_base_model(name: str) -> Any:
+    """The model without a task head; of a T5, the encoder alone."""
+    with _loading("model", name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        has_encoder_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        factory = transformers.AutoModelForTextEncoding if has_encoder_class else transformers.AutoModel
+    return _load(factory, name, trust_remote_code=False)
+
+
+def load_saved_model(folder: Path, class_name: str, classes: Mapping[str, Any]) -> Any:
+    """A model that we saved. Its class is one of transformers' own, or one that the user gave."""
+    cls = classes.get(class_name) or getattr(transformers, class_name, None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise FinetuneError(
+            f"{folder} holds a {class_name}, which is not a transformers class. "
+            f"Pass parts=[{class_name}], or call finetune.register({class_name}) first."
+        )
+    return _load(cls, str(folder), use_safetensors=True)
+
+
+def restore_weights(model: Any, folder: Path) -> None:
+    """Fill `model` in place from its own `save_pretrained` folder."""
+    saved: dict[str, torch.Tensor] = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        saved.update(load_file(path))
+    current = model.state_dict()
+    filled = {current[name].data_ptr() for name in saved if name in current}  # tied weights are stored once
+    if not (saved.keys() <= current.keys() and all(value.data_ptr() in filled for value in current.values())):
+        saved = _load(type(model), str(folder), use_safetensors=True).state_dict()  # it renames weights on saving
+    misfits = [name for name, value in saved.items() if name not in current or current[name].shape != value.shape]
+    if misfits:
+        raise FinetuneError(f"The weights in {folder} do not fit this model, first {misfits[0]}. Use the same model.")
+    model.load_state_dict(saved, strict=False)
+
+
+def _load(factory: Any, name: str, **options: Any) -> Any:
+    with _loading("model", name):
+        model, report = factory.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
+    # A base model's pooler is absent from many checkpoints, and we never use it.
+    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
+    if missing:
+        raise FinetuneError(
+            f"{name} lacks {len(missing)} of the model's weights, first {missing[0]}. Use a complete checkpoint."
+        )
+    return model
+
+
+@contextmanager
+def _loading(what: str, name: str) -> Iterator[None]:
+    try:
+        with quiet_transformers(hide_progress=Path(name).is_dir() or not sys.stderr.isatty()):
+            yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FinetuneError(
+            f"Cannot load the {what} {name!r}. Give a model's name on huggingface.co, such as "
+            f"sentence-transformers/all-MiniLM-L6-v2, or a folder that holds one. ({reason})"
+        ) from error

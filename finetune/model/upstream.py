@@ -1,0 +1,223 @@
+"""A pretrained transformer with its tokenizer."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from finetune.errors import FinetuneError
+from finetune.model import collation, execution, own_head, pretrained
+from finetune.model.collation import Example
+from finetune.model.folders import known_parts, module_folders, storage_errors
+from finetune.model.tokenization import tokenize_rows
+from heads import storage
+from heads.layout import Features, Layout, padded_view
+
+logger = logging.getLogger("finetune")
+
+_UNLIMITED = 1_000_000  # tokenizers without a limit report a huge number
+_FALLBACK_LENGTH = 512
+_ADDED_WEIGHTS = "added.safetensors"
+
+
+class Upstream(nn.Module):
+    """Adds `token_embeddings` to the features; a model with its own head adds `loss` and `logits`.
+
+    `model` is a hub name, a folder (of a transformers model, a saved upstream or a run), or a transformers model.
+    """
+
+    accepts_packed = True
+
+    def __init__(self, model: Any, tokenizer: Any = None, *, max_length: int | None = None) -> None:
+        super().__init__()
+        if isinstance(model, str | os.PathLike):
+            name = _pretrained_location(os.fspath(model))
+            model = pretrained.load_base_model(name)
+            tokenizer = name if tokenizer is None else tokenizer
+        elif not isinstance(model, transformers.PreTrainedModel):
+            raise FinetuneError(
+                f"Upstream takes a name, a folder or a transformers model, not a {type(model).__name__}."
+            )
+        is_name = isinstance(tokenizer, str | os.PathLike)
+        self.tokenizer = pretrained.load_tokenizer(os.fspath(tokenizer)) if is_name else tokenizer
+        self.transformer = model
+        make_trainable_weights_fp32(model)
+        self.has_own_head = own_head.is_present(model)
+        self.max_length = self._checked_length(max_length)
+        self._packing: bool | None = None
+        self.input_names = own_head.input_names(model if self.has_own_head else self._encoder)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.transformer.config.get_text_config().hidden_size
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether a token sees only those before it, so that the last one alone has read the whole text."""
+        return any(getattr(module, "is_causal", False) is True for module in self._encoder.modules())
+
+    @property
+    def collates_natively(self) -> bool:
+        """False for a subclass that reads rows in its own `padding_features`."""
+        return type(self).padding_features is Upstream.padding_features
+
+    def forward(self, features: Any) -> Any:
+        if not isinstance(features, Mapping):
+            return [self(part) for part in features]
+        features = dict(features)
+        if self.has_own_head:
+            return own_head.run(self.transformer, padded_view(features), self.input_names)
+        if "layout" in features:
+            packed = features["packed_keys"]
+            states = self._run({name: features[name][0] for name in packed}, features["layout"])
+            return {**features, "token_embeddings": states[None], "packed_keys": {**packed, "token_embeddings": 0}}
+        ids = features["input_ids"]
+        mask = features.setdefault("attention_mask", torch.ones_like(ids)).bool()
+        per_token = (name for name in self.input_names if getattr(features.get(name), "shape", None) == ids.shape)
+        inputs = {name: features[name][mask] for name in per_token if name != "attention_mask"}
+        states = self._run(inputs, Layout.of_mask(mask, self.group_cost))
+        features["token_embeddings"] = states.new_zeros(*mask.shape, states.shape[-1]).index_put((mask,), states)
+        return features
+
+    def padding_features(self, examples: Sequence[Example]) -> Features:
+        """Rows of text or token ids as one padded batch."""
+        return padded_view(self.collate(self.encode(examples)))
+
+    def count_targets(self, features: Features) -> float | None:
+        """What the loss of the model's own head is a mean over. None stands for the examples."""
+        return own_head.count_targets(self.transformer, features)
+
+    def save(self, folder: storage.PathLike) -> None:
+        """Write a folder that `Upstream.load` and transformers' `from_pretrained` both open."""
+        with pretrained.quiet_transformers():
+            self.transformer.save_pretrained(folder)
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+        if added := self._added_weights():
+            save_file({name: value.cpu().clone() for name, value in added.items()}, Path(folder, _ADDED_WEIGHTS))
+        config = {
+            "transformer_class": type(self.transformer).__name__,
+            "has_tokenizer": self.tokenizer is not None,
+            "max_length": self.max_length,
+        }
+        storage.describe(Path(folder), self, config)
+
+    @classmethod
+    def load(cls, folder: storage.PathLike, parts: Iterable[Any] = ()) -> Self:
+        """Open a saved upstream as it was, with its own head if it had one."""
+        folder = Path(_pretrained_location(os.fspath(folder), verify=False))
+        with storage_errors():
+            config = storage.verified_config(folder)
+        model = pretrained.load_saved_model(folder, config["transformer_class"], known_parts(parts))
+        upstream = cls(model, folder if config["has_tokenizer"] else None, max_length=config["max_length"])
+        upstream._restore_added_weights(folder)
+        return upstream.eval()
+
+    def reload(self, output_path: storage.PathLike) -> Self:
+        """Restore the weights in place, from this module's folder or the whole model's."""
+        folder = storage.folder_of(self, output_path)
+        with storage_errors():
+            storage.verified_config(folder)
+        pretrained.restore_weights(self.transformer, folder)
+        self._restore_added_weights(folder)
+        return self
+
+    @property
+    def group_cost(self) -> int:
+        """The padding, in tokens, that is cheaper than one more call. A GPU pays mostly for launches."""
+        return 64 if self.transformer.device.type == "cpu" else 4096
+
+    def encode(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
+        """Add token ids to rows with `text` (and `text_pair`) or `texts`."""
+        return tokenize_rows(self.tokenizer, rows, self.max_length)
+
+    def collate(self, examples: Sequence[Example]) -> Features:
+        """Encoded rows as one batch: packed, or padded for a model with its own head."""
+        if self.has_own_head:
+            return own_head.collate(self.transformer, examples, self._pad_id)
+        return collation.collate_packed(examples, self._pad_id, self.group_cost)
+
+    def choose_path(self, allow_packing: bool = True) -> str:
+        """Decide once between packed and padded execution, and say why if it is not the fastest."""
+        if not allow_packing:
+            self._packing = False
+        elif self._packing is None:
+            special_ids = {self._pad_id, *getattr(self.tokenizer, "all_special_ids", ())}
+            reason: str | None = "it has its own head"
+            if not self.has_own_head:
+                reason = execution.enable_packing(self._encoder, self.max_length, special_ids)
+            if reason:
+                logger.info("%s runs on padded batches: %s.", type(self.transformer).__name__, reason)
+            self._packing = reason is None
+        return "packed" if self._packing else "padded"
+
+    def _added_weights(self) -> dict[str, Tensor]:
+        """What a subclass holds beside the transformer."""
+        return {name: value for name, value in self.state_dict().items() if not name.startswith("transformer.")}
+
+    def _restore_added_weights(self, folder: Path) -> None:
+        saved = load_file(folder / _ADDED_WEIGHTS) if (folder / _ADDED_WEIGHTS).exists() else {}
+        if misfits := saved.keys() ^ self._added_weights().keys():
+            raise FinetuneError(f"{folder} and this {type(self).__name__} differ in the weights {sorted(misfits)}.")
+        self.load_state_dict(saved, strict=False)
+
+    def _run(self, inputs: Mapping[str, Tensor], layout: Layout) -> Tensor:
+        inputs = {name: values for name, values in inputs.items() if name in self.input_names}
+        if self.choose_path() == "packed":
+            return execution.run_packed(self._encoder, inputs, layout)
+        return execution.run_padded(self._encoder, inputs, layout, self._pad_id)
+
+    @property
+    def _encoder(self) -> Any:
+        model = self.transformer
+        has_stacks = model.config.is_encoder_decoder and hasattr(model, "decoder")
+        return model.get_encoder() if has_stacks else model
+
+    @property
+    def _pad_id(self) -> int:
+        """Padding is known by its position, never by its id, so any id will do where there is none."""
+        candidates = (
+            getattr(self.transformer.config, "pad_token_id", None),
+            getattr(self.tokenizer, "pad_token_id", None),
+            getattr(self.tokenizer, "eos_token_id", None),
+        )
+        return next((candidate for candidate in candidates if candidate is not None), 0)
+
+    def _checked_length(self, wanted: int | None) -> int:
+        positions = getattr(self.transformer.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+        limit = positions - execution.first_position(self.transformer.base_model) if positions > 0 else _UNLIMITED
+        if wanted is None:
+            wanted = min(limit, getattr(self.tokenizer, "model_max_length", _UNLIMITED))
+            return int(wanted) if wanted < _UNLIMITED else _FALLBACK_LENGTH
+        least = 2 + (0 if self.tokenizer is None else self.tokenizer.num_special_tokens_to_add(pair=True))
+        if not least <= wanted <= limit:
+            raise FinetuneError(f"max_length is {wanted}, but this model takes from {least} to {limit} tokens.")
+        return wanted
+
+
+def make_trainable_weights_fp32(module: nn.Module) -> None:
+    """Updates to half-precision weights would be lost to rounding."""
+    halves = (torch.float16, torch.bfloat16)
+    if not any(weight.requires_grad and weight.dtype in halves for weight in module.parameters()):
+        return
+    for tensor in (*module.parameters(), *module.buffers()):  # frozen ones too: layers must agree in type
+        if tensor.dtype in halves:
+            tensor.data = tensor.data.float()
+
+
+def _pretrained_location(name: str, verify: bool = True) -> str:
+    """The first module's folder if `name` is a run or a saved model; otherwise `name`."""
+    with storage_errors():
+        folders = module_folders(Path(name))
+        folder = folders[0] if folders else Path(name)
+        if verify and (folders or (folder / storage.DESCRIPTION).exists()):
+            storage.verified_config(folder)
+    return str(folder) if folders else name
