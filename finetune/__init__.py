@@ -1,0 +1,79 @@
+"""Put a task head on a pretrained transformer and train the pair. Names load on first use, so importing is quick."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from finetune.classic.model_trainer import ModelTrainer
+    from finetune.classic.utilities import count_params, is_wandb_available
+    from finetune.data.classic_batches import CollateFunction, batch_to_device
+    from finetune.data.randomness import set_seed
+    from finetune.errors import FinetuneError, Paused
+    from finetune.model.folders import register
+    from finetune.model.sequential import Model
+    from finetune.model.upstream import Upstream
+    from finetune.predictor import Predictor, load
+    from finetune.result import Result
+    from finetune.runs import resume, train
+    from finetune.trainer import Trainer
+    from finetune.training.adamw import AdamW
+    from finetune.training.callbacks import Callback, Run
+    from finetune.training.schedules import make_scheduler
+
+_HOMES = {
+    "AdamW": "training.adamw",
+    "Callback": "training.callbacks",
+    "CollateFunction": "data.classic_batches",
+    "FinetuneError": "errors",
+    "Model": "model.sequential",
+    "ModelTrainer": "classic.model_trainer",
+    "Paused": "errors",
+    "Predictor": "predictor",
+    "Result": "result",
+    "Run": "training.callbacks",
+    "Trainer": "trainer",
+    "Upstream": "model.upstream",
+    "batch_to_device": "data.classic_batches",
+    "count_params": "classic.utilities",
+    "is_wandb_available": "classic.utilities",
+    "load": "predictor",
+    "make_scheduler": "training.schedules",
+    "register": "model.folders",
+    "resume": "runs",
+    "set_seed": "data.randomness",
+    "train": "runs",
+}
+
+__all__ = [
+    "AdamW",
+    "Callback",
+    "CollateFunction",
+    "FinetuneError",
+    "Model",
+    "ModelTrainer",
+    "Paused",
+    "Predictor",
+    "Result",
+    "Run",
+    "Trainer",
+    "Upstream",
+    "batch_to_device",
+    "count_params",
+    "is_wandb_available",
+    "load",
+    "make_scheduler",
+    "register",
+    "resume",
+    "set_seed",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    return getattr(_import_module(f"finetune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

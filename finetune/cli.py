@@ -1,0 +1,128 @@
+"""The `finetune` command. Results go to stdout, all else to stderr. Heavy imports wait until they are needed."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from finetune.errors import FinetuneError, Paused
+from finetune.flags import Parser, add_flags, read_config
+from finetune.settings import JobSettings, ReadingSettings, RunSettings, TrainingSettings
+from finetune.times import LAUNCHED_AT
+from finetune.tracking.logs import run_log
+
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    launched_at = LAUNCHED_AT if arguments is None else None
+    try:
+        with run_log():
+            if command in ("train", "resume"):
+                _train(options, launched_at)
+            elif _is_main_process():
+                (_evaluate if command == "evaluate" else _predict)(options)
+    except Paused as pause:
+        if _is_main_process():
+            print(pause, file=sys.stderr)
+        return Paused.exit_status
+    except FinetuneError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Stopped. What was saved before is whole.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:  # such as `finetune predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="finetune", description="Fine-tune a pretrained transformer on your file, and use it.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, usage: str) -> Any:
+        return commands.add_parser(name, help=purpose, description=purpose, usage=f"finetune {name} {usage} [options]")
+
+    train = command("train", "train a model and save the best one", "--model M --train FILE --output DIR")
+    resume = command("resume", "continue a run; options replace the saved ones", "DIR")
+    resume.add_argument("folder", metavar="DIR", help="the run's folder, or the URL of its mirror")
+    for each in (train, resume):
+        each.add_argument("--config", metavar="FILE", help="a TOML file of options; flags take precedence")
+        add_flags(each, JobSettings, ReadingSettings, TrainingSettings)
+
+    evaluate = command("evaluate", "score a saved model on a labelled file", "DIR FILE")
+    evaluate.add_argument("--json", action="store_true", help="print one flat JSON object of scores")
+    evaluate.add_argument(
+        "--details", action="store_true", help="add each class's scores; in JSON, the confusion matrix too"
+    )
+    predict = command("predict", "print a JSON line for each row of a file", "DIR FILE")
+    predict.add_argument("--top-k", type=int, metavar="K", help="add the K likeliest labels")
+    predict.add_argument("--probabilities", action="store_true", help="add every label's probability")
+    for each in (evaluate, predict):
+        each.add_argument("folder", metavar="DIR", help="a run's folder or a saved model")
+        each.add_argument("file", metavar="FILE", help="CSV, TSV or JSON Lines")
+        each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time (default: 32)")
+        each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
+        add_flags(each, ReadingSettings)
+    return parser
+
+
+def _train(options: dict[str, Any], launched_at: float | None) -> None:
+    from finetune import runs
+
+    folder = options.pop("folder", None)
+    if "config" in options:
+        options = read_config(options.pop("config")) | options
+    settings = RunSettings.of(options) if folder is None else runs.resumed_settings(folder, options)
+    result = runs.run(settings, launched_at)
+    if _is_main_process():
+        _print_scores(result.scores)
+
+
+def _evaluate(options: dict[str, Any]) -> None:
+    from finetune.tracking.metrics_file import strict_json
+    from finetune.training.scoring import numbers_of
+
+    as_json, with_details = options.pop("json", False), options.pop("details", False)
+    scores = _load(options).evaluate(options.pop("file"), **options)
+    if as_json:
+        print(strict_json(scores if with_details else numbers_of(scores)))
+        return
+    _print_scores(numbers_of(scores))
+    if with_details and (classes := scores.get("per_class")):
+        width = max(len("class"), *map(len, classes))
+        print(f"\n{'class':{width}}  precision  recall      f1  support")
+        for name, each in classes.items():
+            print(f"{name:{width}}  " + "{precision:9.4f}  {recall:6.4f}  {f1:6.4f}  {support:7}".format(**each))
+
+
+def _predict(options: dict[str, Any]) -> None:
+    is_utf8 = (sys.stdout.encoding or "").lower() == "utf-8"
+    for record in _load(options).predict_file(options.pop("file"), **options):
+        print(json.dumps(record, ensure_ascii=not is_utf8))
+    sys.stdout.flush()
+
+
+def _load(options: dict[str, Any]) -> Any:
+    from finetune.predictor import load
+
+    return load(
+        options.pop("folder"), **{name: options.pop(name) for name in ("device", "batch_size") if name in options}
+    )
+
+
+def _print_scores(scores: Mapping[str, float]) -> None:
+    for name, value in scores.items():
+        print(f"{name:{max(map(len, scores))}}  {value:.4f}")
+
+
+def _is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,138 @@
+"""Examples to micro-batches, each with the number of targets that its loss is a mean over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from finetune.data import classic_batches
+from finetune.model import own_head
+from finetune.model.collation import collate_padded, count_tokens, to_device
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from heads import EmptyHeads
+from heads.layout import group_by_length
+
+Encode = Callable[[Sequence[Any]], list[Any]]
+
+
+@dataclass
+class MicroBatch:
+    features: Any
+    size: int
+    targets: float
+    examples: list[Any] | None  # None for a batch that came ready, and so cannot be split
+    stays_on_host: bool = False
+
+    def on(self, device: torch.device) -> Any:
+        return self.features if self.stays_on_host else to_device(self.features, device)
+
+
+class Batcher:
+    """Encodes and collates for one model. With a user's `collate_fn`, the rows go to that as they are."""
+
+    def __init__(self, model: Model, encode: Encode, collate_fn: Callable[[Any], Any] | None = None) -> None:
+        self._model = model
+        self._encode = encode
+        self._collate_fn = collate_fn
+        upstream = model.upstream
+        self._counter = upstream if isinstance(model.head, EmptyHeads) else model.head
+        self.couples_examples = any(getattr(module, "couples_examples", False) for module in model)
+        # Other upstreams avoid padding by themselves, and show the head the whole micro-batch.
+        self._cuts_by_length = (
+            isinstance(upstream, Upstream)
+            and upstream is self._counter
+            and own_head.has_separable_loss(upstream.transformer)
+            and not self.couples_examples
+            and (collate_fn is None or type(collate_fn).__module__.startswith("transformers."))
+        )
+
+    def encode(self, rows: Sequence[Any]) -> list[Any]:
+        return list(rows) if self._collate_fn else self._encode(rows)
+
+    def micro_batches(self, examples: list[Any]) -> list[MicroBatch]:
+        """One micro-batch, or several of like length where that saves padding and changes nothing."""
+        lengths = token_counts(examples) if self._cuts_by_length else None
+        if lengths is None:
+            return [self.collate(examples)]
+        groups = group_by_length(lengths, self._model.upstream.group_cost)
+        return [self.collate([examples[i] for i in group]) for group in groups]
+
+    def collate(self, examples: list[Any]) -> MicroBatch:
+        return self._micro_batch(self._collated(examples), examples)
+
+    def ready(self, batch: Any) -> MicroBatch:
+        """An item of a data set whose items are whole batches."""
+        if isinstance(batch, list) and classic_batches.is_whole_batch(batch):
+            return self.collate(self.encode(batch))
+        return self._micro_batch(batch, None)
+
+    def halve(self, batch: MicroBatch) -> list[MicroBatch] | None:
+        if batch.examples is None or batch.size < 2 or self.couples_examples:
+            return None
+        middle = (batch.size + 1) // 2
+        return [self.collate(batch.examples[:middle]), self.collate(batch.examples[middle:])]
+
+    def _micro_batch(self, batch: Any, examples: list[Any] | None) -> MicroBatch:
+        is_classic = classic_batches.is_classic_batch(batch)
+        features = classic_batches.features_of(batch) if is_classic else batch
+        size = _count_rows(features) if examples is None else len(examples)
+        count = getattr(self._counter, "count_targets", None)
+        targets = None if count is None else count(features)
+        stays_on_host = is_classic and classic_batches.stays_on_host(batch)
+        return MicroBatch(features, size, float(size if targets is None else targets), examples, stays_on_host)
+
+    def _collated(self, examples: list[Any]) -> Any:
+        upstream = self._model.upstream
+        if self._collate_fn is not None:
+            try:
+                return self._collate_fn([self._without_unused_fields(row) for row in examples])
+            except KeyError:  # this collator reads one of them
+                return self._collate_fn(examples)
+        if isinstance(upstream, Upstream) and upstream.collates_natively:
+            return upstream.collate(examples)
+        if hasattr(upstream, "padding_features"):
+            return upstream.padding_features(examples)
+        return default_collate(examples) if token_counts(examples) is None else collate_padded(examples, 0)
+
+    def _without_unused_fields(self, row: Any) -> Any:
+        """Collators written for `transformers.Trainer` count on it to remove a tokenized row's other columns."""
+        upstream = self._model.upstream
+        if not (isinstance(upstream, Upstream) and isinstance(row, Mapping) and "input_ids" in row):
+            return row
+        if upstream is self._counter:
+            return {key: row[key] for key in row if key in upstream.input_names or key in ("label", "label_ids")}
+        return {key: value for key, value in row.items() if not isinstance(value, str)}
+
+
+def token_counts(examples: Sequence[Any]) -> list[int] | None:
+    if all(isinstance(example, Mapping) and ("input_ids" in example or "inputs" in example) for example in examples):
+        try:
+            return [count_tokens(example) for example in examples]
+        except (KeyError, TypeError, ValueError, RuntimeError):  # a user's rows, with fields of the same names
+            return None
+    return None
+
+
+def count_truncated(examples: Sequence[Any]) -> int:
+    rows = (example for example in examples if isinstance(example, Mapping))
+    return sum(row.get("truncated") is True for row in rows)
+
+
+def _count_rows(features: Any) -> int:
+    """The examples of a ready batch: the length of its first tensor, or else of its first list."""
+    if isinstance(features, Mapping):
+        values = list(features.values())
+        sized = [value for value in values if getattr(value, "ndim", 0)] or [v for v in values if isinstance(v, list)]
+        return len(sized[0]) if sized else 1
+    if (
+        isinstance(features, list | tuple)
+        and features
+        and (isinstance(features[0], Mapping) or hasattr(features[0], "ndim"))
+    ):
+        return _count_rows(features[0])
+    return len(features) if hasattr(features, "__len__") else 1

@@ -1,0 +1,69 @@
+"""The classic form of a batch: `{"features": ..., "labels": ...}`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from finetune.model.collation import to_device
+
+SKIP_DEVICE = "skip-device"
+
+
+class CollateFunction:
+    """Pads examples with the upstream's `padding_features`."""
+
+    def __init__(self, up_model: Any) -> None:
+        self.up_model = up_model
+
+    def __call__(self, examples: Any) -> dict[str, Any]:
+        # A loader over whole batches hands on one of them, perhaps in a list of one.
+        if isinstance(examples, list) and len(examples) == 1 and is_whole_batch(examples[0]):
+            examples = examples[0]
+        if is_classic_batch(examples):
+            return examples
+        return {"features": self.up_model.padding_features(examples), "labels": None}
+
+
+def batch_to_device(batch: Mapping[str, Any], device: torch.device | str, keep_label: bool = False) -> tuple[Any, Any]:
+    """`(features, labels)` on the device. The labels also reach each feature dictionary as `label_space_N`."""
+    if stays_on_host(batch):
+        return batch["features"], batch["labels"]
+    batch = to_device(batch, device)
+    labels = batch.get("labels")
+    return features_of(batch), labels if keep_label else _named(labels)
+
+
+def is_classic_batch(item: Any) -> bool:
+    if not (isinstance(item, Mapping) and "features" in item and item.keys() <= {"features", "labels"}):
+        return False
+    return stays_on_host(item) or isinstance(item["features"], Mapping) or _is_list_of_rows(item["features"])
+
+
+def is_whole_batch(item: Any) -> bool:
+    return is_classic_batch(item) or _is_list_of_rows(item)
+
+
+def stays_on_host(batch: Mapping[str, Any]) -> bool:
+    return isinstance(batch.get("labels"), str) and batch["labels"] == SKIP_DEVICE
+
+
+def features_of(batch: Mapping[str, Any]) -> Any:
+    features = batch["features"]
+    if stays_on_host(batch):
+        return features
+    labels = _named(batch.get("labels"))
+    return {**features, **labels} if isinstance(features, Mapping) else [{**part, **labels} for part in features]
+
+
+def _named(labels: Any) -> dict[str, Any]:
+    if labels is None:
+        return {}
+    spaces = labels if isinstance(labels, Sequence) else [labels]
+    return {f"label_space_{index}": space for index, space in enumerate(spaces)}
+
+
+def _is_list_of_rows(item: Any) -> bool:
+    return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping)

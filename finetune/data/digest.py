@@ -1,0 +1,33 @@
+"""A fingerprint of examples that is the same in every process."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def digest(items: Iterable[Any]) -> str:
+    hasher = hashlib.blake2b(digest_size=8)
+    encoder = json.JSONEncoder(default=_plain, skipkeys=True)
+    for item in items:
+        # The order of a row's fields can follow a set's, which differs between processes.
+        fields = sorted(item.items(), key=lambda field: str(field[0])) if isinstance(item, Mapping) else item
+        hasher.update(encoder.encode(fields).encode())
+    return hasher.hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, each.name) for each in dataclasses.fields(value)]
+    if isinstance(value, bytes):
+        return value.hex()
+    return type(value).__name__  # a repr may hold an address

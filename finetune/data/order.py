@@ -1,0 +1,55 @@
+"""Places in the example order, which is a function of the seed and the epoch alone."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the next step starts."""
+
+    epoch: int = 0
+    taken: int = 0
+    stream_state: Any = None  # a seekable stream's state at the start of the block that holds the next item
+    block_digest: str | None = None
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The items of one optimizer step, over all processes."""
+
+    epoch: int
+    ids: list[int]
+    items: list[Any] | None  # None where they are fetched by id
+    after: Position
+
+
+class Source(ABC):
+    """Training data of any kind, in order."""
+
+    length: int | None = None
+    """Items in one epoch, where known."""
+
+    holds_batches: bool
+    is_encoded = False
+
+    def measure(self) -> None:  # noqa: B027
+        """Find `length`, where that takes a pass over the data."""
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def seek(self, position: Position, allow_changes: bool = False) -> None: ...
+
+    @abstractmethod
+    def draws(self, size: int) -> Iterator[Draw]:
+        """From the position sought, epoch after epoch without end. An epoch's last draw may be short."""
+
+    def fetch(self, draw: Draw, slots: range) -> list[Any]:
+        assert draw.items is not None
+        return [draw.items[slot] for slot in slots]

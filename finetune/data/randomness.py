@@ -1,0 +1,39 @@
+"""Random state as a pure function of the seed and the place in the run, so that there is none to save."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(*place: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_host(*place: object) -> None:
+    """Seed Python's, numpy's and torch's CPU generators."""
+    seed = derive_seed(*place)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(device: torch.device, *place: object) -> None:
+    seed_host(*place)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(derive_seed(*place))
+
+
+def permutation(size: int, *place: object) -> np.ndarray:
+    # RandomState's stream is frozen across numpy releases, so a run resumes in the same order after an upgrade.
+    return np.random.RandomState(divmod(derive_seed(*place), 2**32)).permutation(size)
+
+
+def set_seed(seed: int, n_gpu: int = 0) -> None:
+    """Seed Python, numpy and torch on every device. Call it before building a model, for the same fresh weights."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

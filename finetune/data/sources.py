@@ -1,0 +1,106 @@
+"""Lists, torch data sets and `datasets` ones behind one interface."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from finetune.data.batching import Batcher, count_truncated
+from finetune.data.classic_batches import is_whole_batch
+from finetune.data.digest import digest
+from finetune.data.order import Draw, Position, Source
+from finetune.data.randomness import permutation, seed_host
+from finetune.data.streams import StreamSource
+from finetune.errors import FinetuneError
+
+logger = logging.getLogger("finetune")
+
+_FINGERPRINTED_ROWS = 2048
+
+
+class IndexedSource(Source):
+    """Data with a length and random access. A list is encoded once; other data as it is drawn."""
+
+    length: int
+
+    def __init__(self, data: Any, batcher: Batcher, seed: int, shuffle: bool) -> None:
+        self.length = len(data)
+        self._data, self._seed, self._shuffle = data, seed, shuffle
+        self._start = Position()
+        self.holds_batches = is_whole_batch(self._item(0, 0))
+        if isinstance(data, list | tuple) and not self.holds_batches:
+            self._data, self.is_encoded = batcher.encode(data), True
+            report_truncation(count_truncated(self._data), self.length, "training")
+
+    def fingerprint(self) -> str:
+        stride = 1 if self.is_encoded else -(-self.length // _FINGERPRINTED_ROWS)
+        return f"{self.length} rows, digest {digest(self._item(0, i) for i in range(0, self.length, stride))}"
+
+    def seek(self, position: Position, allow_changes: bool = False) -> None:
+        self._start = position
+
+    def draws(self, size: int) -> Iterator[Draw]:
+        epoch, taken = self._start.epoch, self._start.taken
+        while True:
+            order: Any = permutation(self.length, self._seed, "order", epoch) if self._shuffle else range(self.length)
+            for start in range(taken, self.length, size):
+                end = start + size
+                after = Position(epoch, end) if end < self.length else Position(epoch + 1)
+                yield Draw(epoch, [int(i) for i in order[start:end]], None, after)
+            epoch, taken = epoch + 1, 0
+
+    def fetch(self, draw: Draw, slots: range) -> list[Any]:
+        return [self._item(draw.epoch, draw.ids[slot]) for slot in slots]
+
+    def _item(self, epoch: int, index: int) -> Any:
+        if not isinstance(self._data, list | tuple):  # it may transform its rows at random
+            seed_host(self._seed, "item", epoch, index)
+        return self._data[index]
+
+
+def open_source(data: Any, batcher: Batcher, seed: int, shuffle: bool) -> Source:
+    _check_kind(data, "training")
+    if _is_indexed(data):
+        return IndexedSource(data, batcher, seed, shuffle)
+    if isinstance(data, Iterator):
+        raise FinetuneError(
+            "The training data is an iterator, which can be read only once. "
+            "Pass a list, or an object whose __iter__ starts afresh."
+        )
+    return StreamSource(data, seed, shuffle, holds_batches=isinstance(data, DataLoader) or None)
+
+
+def read_all(data: Any, name: str) -> tuple[list[Any], bool]:
+    """The items of data that is small enough to hold, and whether they are whole batches."""
+    _check_kind(data, name)
+    items = [data[i] for i in range(len(data))] if _is_indexed(data) else list(data)
+    if not items:
+        raise FinetuneError(f"The {name} data is empty.")
+    return items, isinstance(data, DataLoader) or is_whole_batch(items[0])
+
+
+def report_truncation(truncated: int, total: int, name: str) -> None:
+    if truncated:
+        logger.warning(
+            "%d of %d %s texts are longer than the input limit and were cut. "
+            "Raise --max-length (max_length=) if the model takes more.",
+            *(truncated, total, name),
+        )
+
+
+def _is_indexed(data: Any) -> bool:
+    return not isinstance(data, IterableDataset) and hasattr(data, "__getitem__") and hasattr(data, "__len__")
+
+
+def _check_kind(data: Any, name: str) -> None:
+    is_readable = _is_indexed(data) or hasattr(data, "__iter__")
+    if isinstance(data, str | Mapping) or not is_readable or hasattr(data, "iloc"):
+        raise FinetuneError(
+            f"The {name} data is a {type(data).__name__}. Pass a list of dictionaries, a torch data set or one split "
+            "of a `datasets` one. For a file, use finetune.train."
+        )
+    if (isinstance(data, Sequence) or _is_indexed(data)) and not len(data):
+        raise FinetuneError(f"The {name} data is empty.")

@@ -1,0 +1,78 @@
+"""The accumulation windows of a run: for each optimizer step, this process's micro-batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from finetune.data.batching import Batcher, MicroBatch, count_truncated
+from finetune.data.order import Draw, Position, Source
+from finetune.data.randomness import seed_host
+
+
+@dataclass
+class Window:
+    step: int  # steps before this one
+    epoch: int
+    ids: list[int]  # of all processes
+    after: Position
+    micro_batches: list[MicroBatch]
+    truncated: int  # among the examples that were encoded for this window
+
+
+@dataclass
+class Windows(Dataset):
+    source: Source
+    batcher: Batcher
+    batch_size: int
+    accumulation_steps: int
+    seed: int
+    rank: int = 0
+    processes: int = 1
+
+    @property
+    def items_per_step(self) -> int:
+        """A whole batch goes to one process, so a step takes one for each."""
+        return self.accumulation_steps * (self.processes if self.source.holds_batches else self.batch_size)
+
+    def starting_at(self, step: int, workers: int) -> Iterator[Window]:
+        """Windows without end, from the position that the source has sought."""
+        draws = zip(itertools.count(step), self.source.draws(self.items_per_step))
+        if not workers:
+            return map(self.__getitem__, draws)
+        loader = DataLoader(
+            self, None, sampler=draws, num_workers=workers, collate_fn=_as_is, generator=torch.Generator()
+        )
+        return iter(loader)
+
+    def __getitem__(self, place: tuple[int, Draw]) -> Window:
+        step, draw = place
+        batches: list[MicroBatch] = []
+        truncated = 0
+        for slots in self._own_slots(len(draw.ids)):
+            items = self.source.fetch(draw, slots)
+            seed_host(self.seed, "collate", step, slots.start)
+            if self.source.holds_batches:
+                batches.append(self.batcher.ready(items[0]))
+                truncated += count_truncated(batches[-1].examples or [])
+                continue
+            if not self.source.is_encoded:
+                items = self.batcher.encode(items)
+                truncated += count_truncated(items)
+            batches += self.batcher.micro_batches(items)
+        return Window(step, draw.epoch, draw.ids, draw.after, batches, truncated)
+
+    def _own_slots(self, count: int) -> list[range]:
+        size = 1 if self.source.holds_batches else self.batch_size
+        whole = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        if size < self.processes or self.batcher.couples_examples:
+            return whole[self.rank :: self.processes]
+        return [own for slots in whole if (own := slots[self.rank :: self.processes])]
+
+
+def _as_is(window: Window) -> Window:
+    return window

@@ -1,0 +1,53 @@
+"""Command-line flags and config files, derived from the settings classes."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from finetune.errors import FinetuneError
+from finetune.settings import Settings, flag, value_type
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags must be spelt in full, so that a new flag never breaks an old command."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}. See {self.prog} --help.\n")
+
+
+def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
+    for cls in classes:
+        group, hints = parser.add_argument_group(cls.__doc__), typing.get_type_hints(cls)
+        for option in dataclasses.fields(cls):
+            kind = value_type(hints[option.name])
+            details: dict[str, Any] = {"help": option.metadata["help"], "default": argparse.SUPPRESS}
+            if option.default not in (None, False) and kind is not bool:
+                details["help"] += f" (default: {option.default})"
+            if kind is bool:
+                details["action"] = "store_true" if option.default is False else argparse.BooleanOptionalAction
+            elif typing.get_origin(kind) is Literal:
+                details["metavar"] = "|".join(typing.get_args(kind))
+            elif typing.get_origin(kind) is tuple:
+                details |= {"nargs": "+", "metavar": option.metadata["metavar"]}
+            else:
+                details |= {"type": kind, "metavar": option.metadata["metavar"] or ("N" if kind is int else "X")}
+            group.add_argument(flag(option.name), **details)
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """A TOML file whose keys are the flags' names, with hyphens or underscores."""
+    try:
+        content = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise FinetuneError(f"Cannot read the config file {path}: {error.strerror}. Check --config.") from None
+    except ValueError as error:
+        raise FinetuneError(f"{path} is not valid TOML: {error}.") from None
+    return {key.replace("-", "_"): value for key, value in content.items()}

@@ -1,0 +1,209 @@
+"""Every option, declared once. Flags, config-file keys, help and checks derive from these classes."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from finetune.errors import FinetuneError
+from finetune.times import parse_deadline, parse_duration
+
+
+def option(default: Any, help: str, *, metavar: str | None = None, **bounds: float) -> Any:
+    """`bounds` are any of `least`, `above`, `most` and `below`."""
+    return field(default=default, metadata={"help": help, "metavar": metavar, "bounds": bounds})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_type(annotation: Any) -> Any:
+    """`X` for `X | None`."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation)[0] if is_union else annotation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks and normalises its fields by their annotations and bounds."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        names = [each.name for each in dataclasses.fields(cls)]
+        for name in values.keys() - names:
+            close = difflib.get_close_matches(name, names, 1, 0.5)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(names)}."
+            raise FinetuneError(f"There is no option {name!r}. {remedy}")
+        return cls(**values)
+
+    def part(self, cls: type[Settings]) -> dict[str, Any]:
+        """The values of the options that `cls` declares."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(cls)}
+
+    def __post_init__(self) -> None:
+        hints = typing.get_type_hints(type(self))
+        for each in dataclasses.fields(self):
+            value, kind = getattr(self, each.name), value_type(hints[each.name])
+            if value is None and kind is not hints[each.name]:
+                continue
+            try:
+                value = _converted(value, kind)
+                _check_bounds(value, each.metadata["bounds"])
+            except ValueError as wanted:
+                raise FinetuneError(f"{flag(each.name)} ({each.name}=) must be {wanted}, not {value!r}.") from None
+            object.__setattr__(self, each.name, value)
+
+
+Scheduler = Literal["warmuplinear", "constantlr", "warmupconstant", "warmupcosine", "warmupcosinewithhardrestarts"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(Settings):
+    """Training"""
+
+    epochs: int | None = option(None, "passes over the data; by default more for less data", least=1)
+    max_steps: int | None = option(None, "optimizer steps; with --epochs, whichever ends first", least=1)
+    batch_size: int | None = option(
+        None, "examples of one micro-batch over all processes; by default by the data's size", least=1
+    )
+    accumulation_steps: int = option(1, "micro-batches in one optimizer step", least=1)
+    lr: float | None = option(None, "peak learning rate; by default by the model's width", least=0)
+    head_lr: float | None = option(None, "peak learning rate of the head", least=0)
+    weight_decay: float | None = option(None, "on matrices, not on biases and norms; by default 0.01", least=0)
+    scheduler: Scheduler = option("warmuplinear", "the learning rate's curve")
+    warmup_ratio: float = option(0.1, "share of the steps that warm up, rounded up", least=0, most=1)
+    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 turns clipping off", least=0)
+    seed: int = option(0, "decides fresh weights, the hold-out, example order and dropout", least=0)
+    shuffle: bool = option(True, "shuffle the examples in each epoch")
+
+    metric: str | None = option(None, "the score that picks the best model and stops early", metavar="NAME")
+    greater_is_better: bool | None = option(None, "the direction of --metric, where its name misleads")
+    eval_steps: int | None = option(
+        None, "evaluate every N steps; 0 is at the end only; by default each epoch", least=0
+    )
+    eval_batch_size: int | None = option(None, "examples in one evaluation batch; by default --batch-size", least=1)
+    patience: int = option(5, "stop after N evaluations without improvement; 0 never stops early", least=0)
+    keep: Literal["best", "last"] = option("best", "which model the run saves and returns")
+    trial_batches: int = option(2, "dev batches on which the evaluator is tried before training", least=0)
+
+    overwrite: bool = option(False, "replace the run in --output; other files there are left alone")
+    resume: bool = option(False, "continue the run in --output if there is one, and start otherwise")
+    checkpoint: str | None = option(
+        None, "continue from this checkpoint (its name or step), not the newest", metavar="NAME"
+    )
+    allow_changes: bool = option(False, "continue although data or settings differ from the checkpoint's")
+    checkpoint_every: str = option("5m", "time between checkpoints, unless they go by steps or epochs", metavar="TIME")
+    checkpoint_steps: int | None = option(None, "take a checkpoint every N steps", least=1)
+    checkpoint_epochs: int | None = option(None, "take a checkpoint every N epochs", least=1)
+    keep_checkpoints: int = option(2, "how many of the newest checkpoints stay", least=1)
+    weights_only: bool = option(False, "leave the optimizer out of checkpoints; resuming is then not exact")
+    mirror: str | None = option(None, "copy the run to this fsspec URL at each checkpoint", metavar="URL")
+    time_limit: str | None = option(None, "pause before this launch has run so long, such as 3h50m", metavar="TIME")
+    until: str | None = option(None, 'pause before this moment, such as "2026-12-26 06:00"', metavar="WHEN")
+
+    max_bad_steps: int = option(5, "end the run after N skipped steps in a row; 1 ends it at the first", least=1)
+    skip_grad_norm: float | None = option(None, "skip a step whose gradient norm is above this", above=0)
+    precision: Precision = option("auto", "auto is the fastest that is safe on the device")
+    device: str | None = option(None, "cpu, cuda or cuda:N; by default a GPU if there is one", metavar="NAME")
+    packing: bool = option(True, "run without padding where the model allows it")
+    workers: int = option(0, "processes that prepare batches ahead", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, parse in (
+            ("checkpoint_every", parse_duration),
+            ("time_limit", parse_duration),
+            ("until", parse_deadline),
+        ):
+            try:
+                if (text := getattr(self, name)) is not None:
+                    parse(text)
+            except ValueError as wanted:
+                raise FinetuneError(f"{flag(name)} ({name}=) must be {wanted}, not {text!r}.") from None
+        if self.overwrite and self.continues:
+            raise FinetuneError("--overwrite starts afresh and --resume continues. Give one of them.")
+
+    @property
+    def continues(self) -> bool:
+        return self.resume or self.checkpoint is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingSettings(Settings):
+    """Reading files"""
+
+    text_column: tuple[str, ...] | None = option(
+        None, "the text's column, or a pair's two, by name or number", metavar="C"
+    )
+    label_column: str | None = option(None, "the label's column, by name or number", metavar="C")
+    header: bool | None = option(None, "whether the first row names the columns; by default judged from it")
+    delimiter: str | None = option(
+        None, "the character between fields; by default judged from the file", metavar="CHAR"
+    )
+    encoding: str | None = option(None, "the files' encoding; by default judged from their bytes", metavar="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings(Settings):
+    """Model and data"""
+
+    model: str | None = option(None, "a name on huggingface.co, a model's folder or an earlier run", metavar="M")
+    train: str | None = option(None, "the training file: CSV, TSV or JSON Lines", metavar="FILE")
+    dev: str | None = option(None, "the file that picks the best model; by default a part of --train", metavar="FILE")
+    output: str | None = option(None, "the run's folder", metavar="DIR")
+    task: Literal["classification"] = option("classification", "what the model learns")
+    group_column: str | None = option(None, "rows that share this column stay on one side of the hold-out", metavar="C")
+    dev_fraction: float | None = option(None, "share of --train to hold out; 0 trains on all of it", least=0, below=1)
+    max_length: int | None = option(None, "cut texts at N tokens; by default what the model takes", least=1)
+    pooling: Literal["mean", "first", "last", "max", "attention"] | None = option(None, "by default by model and data")
+    body: Literal["linear", "feedforward", "lstm", "gru", "cnn"] = option("linear", "the head's layers")
+    class_weights: Literal["none", "balanced"] = option("none", "balanced weighs each class inversely to its size")
+    label_smoothing: float = option(0.0, "share of each target that is spread over all classes", least=0, below=1)
+    processes: int = option(1, "start N processes on this machine, one for each GPU", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(TrainingSettings, ReadingSettings, JobSettings):
+    """All options of `finetune train`."""
+
+
+def _converted(value: Any, kind: Any) -> Any:
+    """`value` as a `kind`, or a ValueError that says what is wanted."""
+    if typing.get_origin(kind) is Literal:
+        if not isinstance(value, str) or value.lower() not in typing.get_args(kind):
+            raise ValueError("one of " + ", ".join(typing.get_args(kind)))
+        return value.lower()
+    if typing.get_origin(kind) is tuple:
+        return tuple(_converted(item, str) for item in (value if isinstance(value, list | tuple) else [value]))
+    accepted, wanted = {
+        bool: (bool, "true or false"),
+        int: (numbers.Integral, "a whole number"),
+        float: (numbers.Real, "a number"),
+        str: (str | os.PathLike | int, "text"),
+    }[kind]
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):  # type: ignore[arg-type]
+        raise ValueError(wanted)
+    return kind(value)
+
+
+def _check_bounds(value: Any, bounds: Mapping[str, float]) -> None:
+    if not bounds:
+        return
+    holds = {
+        "least": lambda x: value >= x,
+        "above": lambda x: value > x,
+        "most": lambda x: value <= x,
+        "below": lambda x: value < x,
+    }
+    if value == float("inf") or not all(holds[name](bound) for name, bound in bounds.items()):
+        words = {"least": "at least", "most": "at most"}
+        raise ValueError(" and ".join(f"{words.get(name, name)} {bound}" for name, bound in bounds.items()))

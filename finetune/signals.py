@@ -1,0 +1,23 @@
+"""The signals that ask a run to pause."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+PAUSE_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+
+
+@contextmanager
+def handling_pause_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Only the main thread can receive signals. The handlers that were there are put back."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in PAUSE_SIGNALS if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

@@ -1,0 +1,126 @@
+"""One label for each text or pair of texts."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from evaluators import ClassificationEvaluator, Evaluator
+from finetune.data.batching import MicroBatch
+from finetune.data.columns import Columns, find_columns, labelled_rows, text_rows
+from finetune.data.tables import read_table
+from finetune.errors import FinetuneError
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from finetune.settings import ReadingSettings, RunSettings
+from finetune.tasks.base import FileTask, Rows
+from heads import ClassificationHead
+
+logger = logging.getLogger("finetune")
+
+
+class Classification(FileTask):
+    name = "classification"
+
+    @classmethod
+    def fits(cls, model: Model) -> bool:
+        return isinstance(model.head, ClassificationHead)
+
+    @classmethod
+    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
+        remembered = Columns(tuple(known["text"]), known["label"]) if known else None
+        names = [*(settings.text_column or ()), settings.label_column, *known.get("text", ()), known.get("label")]
+        table = read_table(
+            path,
+            header=settings.header,
+            delimiter=settings.delimiter,
+            encoding=settings.encoding,
+            known_columns=[name for name in names if name and not name.isdigit()],
+        )
+        columns = find_columns(
+            table,
+            text=settings.text_column,
+            label=settings.label_column,
+            group=None if known else getattr(settings, "group_column", None),
+            remembered=remembered,
+            need_label=labelled,
+        )
+        rows = labelled_rows(table, columns) if labelled else text_rows(table, columns)
+        for row in rows:
+            row["origin"] = f"{path}, line {row.pop('line')}"
+        if not known:
+            label = f", label {columns.label!r}" if labelled else ""
+            logger.info(
+                "Read %d rows from %s: text %s%s.", len(rows), path, " and ".join(map(repr, columns.text)), label
+            )
+        return rows, dataclasses.asdict(columns)
+
+    @classmethod
+    def build(cls, settings: RunSettings, rows: Rows) -> Model:
+        counts = Counter(row["label"] for row in rows)
+        if len(counts) < 2:
+            raise FinetuneError(
+                f"Every row of {settings.train} has the label {next(iter(counts))!r}. "
+                "A classifier needs two or more; check --label-column."
+            )
+        upstream = Upstream(settings.model, max_length=settings.max_length)
+        labels = sorted(counts)
+        balanced = [len(rows) / (len(labels) * counts[label]) for label in labels]
+        head = ClassificationHead(
+            upstream.hidden_size,
+            labels,
+            pooling=settings.pooling or ("last" if upstream.is_causal else "mean"),
+            body=settings.body,
+            class_weights=balanced if settings.class_weights == "balanced" else None,
+            label_smoothing=settings.label_smoothing,
+        )
+        return Model(upstream, head)
+
+    def encode(self, rows: Sequence[Any]) -> list[Any]:
+        upstream = self.model.upstream
+        if not isinstance(upstream, Upstream) or not upstream.collates_natively:
+            return list(rows)  # a user's upstream reads its own rows, labels too
+        examples = super().encode(rows)
+        for number, example in enumerate(examples):
+            origin = example.pop("origin", None)
+            example.pop("group", None)
+            for key in ("label", "labels"):
+                if key in example:
+                    try:
+                        example[key] = self.model.head.label_id(example[key])
+                    except ValueError as error:
+                        where = origin or f"Row {str(rows[number])[:120]}"
+                        raise FinetuneError(
+                            f"{where}: {error}. Correct or remove the row, or train with that label."
+                        ) from None
+        return examples
+
+    def default_evaluator(self) -> Evaluator:
+        return ClassificationEvaluator()
+
+    def decoded_pairs(self, output: Any, batch: MicroBatch) -> list[tuple[Any, Any]]:
+        head = self.model.head
+        targets = head.targets(batch.features)
+        if targets is None:
+            raise FinetuneError("The rows to score have no labels. Give each a 'label'.")
+        pairs = zip(output.argmax(-1).tolist(), targets.tolist(), strict=True)
+        return [(head.labels[predicted], head.labels[target] if target >= 0 else None) for predicted, target in pairs]
+
+    def predictions(
+        self, output: Any, batch: MicroBatch, top_k: int | None = None, probabilities: bool = False, **options: Any
+    ) -> list[Any]:
+        if options:
+            return super().predictions(output, batch, **options)
+        labels, records = self.model.head.labels, []
+        for scores in output.softmax(-1).tolist():
+            ranked = sorted(zip(labels, scores, strict=True), key=lambda entry: -entry[1])
+            record: dict[str, Any] = {"label": ranked[0][0], "score": ranked[0][1]}
+            if top_k:
+                record["top_k"] = [{"label": label, "score": score} for label, score in ranked[:top_k]]
+            if probabilities:
+                record["probabilities"] = dict(zip(labels, scores, strict=True))
+            records.append(record)
+        return records

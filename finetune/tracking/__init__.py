@@ -1,0 +1,1 @@
+"""Where a run reports: the terminal, the log and the metrics file."""

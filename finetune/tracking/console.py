@@ -1,0 +1,78 @@
+"""A progress bar in a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from finetune.times import format_duration
+from finetune.tracking.logs import FILE_ONLY
+from finetune.training.callbacks import Callback, Run
+
+logger = logging.getLogger("finetune")
+
+_SECONDS_BETWEEN_LINES = 15
+_RECENT_STEPS = 50
+
+
+class Console(Callback):
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
+        self._bar: Any = None
+
+    def on_train_start(self, run: Run) -> None:
+        self._losses: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._first_step = run.step
+        self._started = self._evaluated = self._printed = time.monotonic()
+        if run.is_main and sys.stderr.isatty() and run.step < run.total_steps:
+            from rich import console, progress
+
+            columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
+            terminal = console.Console(stderr=True)
+            self._bar = progress.Progress(*columns, console=terminal, refresh_per_second=4, redirect_stdout=False)
+            self._task = self._bar.add_task("", total=run.total_steps, completed=run.step)
+            self._bar.start()
+
+    def on_log(self, run: Run, record: Mapping[str, Any]) -> None:
+        if "loss_train" not in record:
+            self._report_evaluation(record)
+            return
+        if record["loss_train"] is not None and not record.get("skipped"):
+            self._losses.append(record["loss_train"])
+        now, step = time.monotonic(), record["step"]
+        speed = (run.step - self._first_step) / max(now - self._started, 1e-9)
+        loss = f"{sum(self._losses) / len(self._losses):.4f}" if self._losses else "-"
+        left = format_duration(max(run.total_steps - step, 0) / speed)
+        line = f"step {step}/{run.total_steps}  epoch {record['epoch']}  loss {loss}  {speed:.2f} steps/s  {left} left"
+        if self._bar is not None:
+            self._bar.update(self._task, completed=step, description=line)
+        if now - self._printed >= _SECONDS_BETWEEN_LINES or step in (self._first_step + 1, run.total_steps):
+            self._printed = now
+            logger.info("%s", line, extra=None if self._bar is None else FILE_ONLY)
+
+    def on_train_end(self, run: Run) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _report_evaluation(self, record: Mapping[str, Any]) -> None:
+        now = time.monotonic()
+        scores = {
+            name.removeprefix("eval_").removesuffix("_dev"): record[name] for name in record if name.endswith("_dev")
+        }
+        name, best = next((name, value) for name, value in record.items() if name.startswith("best_score_for_"))
+        logger.info(
+            "Dev after step %d, epoch %d: %s | best %s %s | patience used %d%s | took %s",
+            *(record["step"], record["epoch"], format_scores(scores), name.removeprefix("best_score_for_")),
+            *("none" if best is None else f"{best:.4f}", record["patience_used"]),
+            *(f"/{self._patience}" if self._patience else "", format_duration(now - self._evaluated)),
+        )
+        self._evaluated = now
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in scores.items())

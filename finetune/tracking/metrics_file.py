@@ -1,0 +1,58 @@
+"""`metrics.jsonl`: a line for each step and each evaluation."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from finetune.training import sealed
+from finetune.training.callbacks import Callback, Run
+from finetune.training.run_folder import METRICS
+
+logger = logging.getLogger("finetune")
+
+
+class MetricsFile(Callback):
+    """A checkpoint keeps the file's length. Resuming cuts it back to that, so that no step is there twice."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._bytes = 0
+
+    def on_train_start(self, run: Run) -> None:
+        if not run.is_main:
+            return
+        self._path = run.output / METRICS
+        with sealed.write_errors(run.output):
+            size = self._path.stat().st_size if self._path.exists() else 0
+            if size < self._bytes:
+                logger.warning("%s is shorter than at the checkpoint, so it will have a gap.", self._path)
+                self._bytes = self._path.read_bytes().rfind(b"\n") + 1 if size else 0
+            if size > self._bytes:
+                os.truncate(self._path, self._bytes)
+
+    def on_log(self, run: Run, record: Mapping[str, Any]) -> None:
+        if self._path is not None:
+            with sealed.write_errors(run.output), self._path.open("ab") as file:
+                self._bytes += file.write(strict_json(record).encode() + b"\n")
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._path is not None and self._path.exists():
+            sealed.sync(self._path)
+        return {"bytes": self._bytes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._bytes = state["bytes"]
+
+
+def strict_json(values: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
+    }
+    return json.dumps(finite)

@@ -1,0 +1,206 @@
+"""Training a model that was built from parts."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from evaluators import Evaluator
+from evaluators.functions import as_evaluator
+from finetune.data.batching import Batcher
+from finetune.errors import FinetuneError, Paused
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from finetune.predictor import Predictor
+from finetune.result import Result
+from finetune.settings import TrainingSettings
+from finetune.tasks import task_of
+from finetune.tracking.console import Console, format_scores
+from finetune.tracking.logs import FILE_ONLY, run_log
+from finetune.tracking.metrics_file import MetricsFile
+from finetune.training.assembly import Parts, assemble
+from finetune.training.callbacks import Callback
+from finetune.training.interruption import Interruption
+from finetune.training.loop import Loop
+from finetune.training.optimization import OptimizerChoice
+from finetune.training.precision import Precision
+from finetune.training.run_folder import LOG
+from finetune.training.runtime import Runtime
+from finetune.training.scoring import DevScorer, Scorer, Scores, numbers_of
+from finetune.training.store import Saved, Store
+
+logger = logging.getLogger("finetune")
+
+
+@dataclass
+class Caller:
+    """What differs between the ways in: a script, the command line, `ModelTrainer`."""
+
+    used_folder_remedies: str = (
+        "Pass resume=True to continue a run there, overwrite=True to replace it, or choose another."
+    )
+    how_to_continue: str = "To continue, call fit() again, or run the script again with resume=True."
+    command: dict[str, Any] | None = None  # what `finetune resume` needs
+    launched_at: float | None = None
+    must_continue: bool = False
+
+
+class Trainer:
+    """Trains `model`, a `Model` or a transformers model with its own head. `settings` are the training options.
+
+    The data is a list, a torch data set or a `datasets` one. `evaluator` is an `Evaluator`, a function of
+    `(predictions, references)` or a `compute_metrics` function. `optimizer` is one, or makes one from parameter groups.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        train_data: Any,
+        dev_data: Any = None,
+        *,
+        output: str | os.PathLike[str],
+        evaluator: Evaluator | Callable[..., Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        tokenizer: Any = None,
+        optimizer: OptimizerChoice = None,
+        callbacks: Iterable[Callback] = (),
+        **settings: Any,
+    ) -> None:
+        self._settings = TrainingSettings.of(settings)
+        self.model = _as_model(model, tokenizer, collate_fn)
+        self._output = Path(output)
+        self._train_data, self._dev_data = train_data, dev_data
+        self._collate_fn, self._optimizer, self._callbacks = collate_fn, optimizer, list(callbacks)
+        self._task = task_of(self.model)
+        self._batcher = Batcher(self.model, self._task.encode, collate_fn)
+        self._caller = Caller()
+        if evaluator is not None and dev_data is None:
+            raise FinetuneError("An evaluator needs data to score. Pass dev_data=.")
+        self._evaluator = self._task.default_evaluator() if evaluator is None else as_evaluator(evaluator)
+        for callback in self._callbacks:
+            if not isinstance(callback, Callback):
+                raise FinetuneError(f"A callback is an instance of a subclass of finetune.Callback; got {callback!r}.")
+
+    def fit(self, **settings: Any) -> Result:
+        """Train, and return with the best model loaded. A signal or a time limit raises `Paused`.
+
+        Another call continues from the last state. `settings` replace earlier ones: `fit(epochs=5)` extends a run.
+        """
+        if settings.keys() & {"epochs", "max_steps"}:
+            settings = {"epochs": None, "max_steps": None} | settings
+        chosen = TrainingSettings.of(self._settings.part(TrainingSettings) | settings)
+        interruption = Interruption(chosen, self._caller.launched_at or time.time())
+        runtime = Runtime(chosen.device)
+        store = Store(self._output, chosen, runtime, self._caller.used_folder_remedies)
+        with run_log() as log, store.opened() as saved:
+            if saved is None and self._caller.must_continue:
+                raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
+            loop = assemble(self._parts(chosen, runtime), chosen, saved, store, runtime, interruption)
+            with interruption.listening():
+                store.begin(saved, loop.selection.saved_folder, command=self._caller.command)
+                once = {"overwrite": False, "checkpoint": None, "allow_changes": False}
+                self._settings = dataclasses.replace(chosen, resume=True, **once)
+                log.write_to(self._output / LOG)
+                self._train(loop, saved)
+        return self._result(loop)
+
+    def evaluate(self, data: Any = None) -> Scores:
+        """The evaluator's scores for the model as it is now, on the dev data or on `data`."""
+        return self._predictor().evaluate(self._dev_data if data is None else data, self._evaluator)
+
+    def predict(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
+        """As `Predictor.predict`, with the model as it is now."""
+        return self._predictor().predict(inputs, **options)
+
+    def _train(self, loop: Loop, saved: Saved | None) -> None:
+        if saved is not None and saved.state is None:
+            logger.warning(
+                "%s holds weights but no checkpoint. Only they are restored; training starts at step 0.", saved.folder
+            )
+            loop.checkpoint()
+        if loop.is_finished():
+            logger.info("The run in %s has no steps left.", self._output)
+        else:
+            if saved is not None and saved.state is not None:
+                logger.info("Continuing from %s.", saved.folder)
+            logger.info("%s", _describe_plan(loop))
+        try:
+            loop.train()
+        except (Paused, FinetuneError) as ending:
+            logger.info("%s", ending, extra=FILE_ONLY)
+            raise
+        selection = loop.selection
+        scores = f" ({format_scores(numbers_of(selection.saved_scores))})" if selection.saved_scores else ""
+        skipped = f" {loop.guard.skipped_steps} steps were skipped." if loop.guard.skipped_steps else ""
+        logger.info("Done. %s holds the model of step %d%s.%s", self._output, selection.saved_step, scores, skipped)
+
+    def _parts(self, settings: TrainingSettings, runtime: Runtime) -> Parts:
+        return Parts(
+            self.model,
+            self._train_data,
+            self._batcher,
+            lambda batch_size, precision: self._scorer(runtime, batch_size, precision),
+            self._optimizer,
+            [Console(settings.patience), MetricsFile(), *self._callbacks],
+            self._caller.how_to_continue,
+        )
+
+    def _scorer(self, runtime: Runtime, batch_size: int, precision: Precision) -> Scorer | None:
+        if self._dev_data is None:
+            return None
+        pair = self._task.pairs_for(self._evaluator)
+        return DevScorer(
+            self.model, self._dev_data, self._evaluator, self._batcher, pair, runtime, batch_size, precision.autocast
+        )
+
+    def _predictor(self) -> Predictor:
+        size = self._settings.eval_batch_size or self._settings.batch_size or 32
+        return Predictor(self.model, batch_size=size, collate_fn=self._collate_fn)
+
+    def _result(self, loop: Loop) -> Result:
+        self.model.eval()
+        selection = loop.selection
+        assert selection.saved_step is not None
+        return Result(
+            output=self._output,
+            scores=numbers_of(selection.saved_scores),
+            best_step=selection.saved_step,
+            steps=loop.progress.step,
+            skipped_steps=loop.guard.skipped_steps,
+            stopped_early=selection.is_exhausted and loop.progress.step < loop.run.total_steps,
+        )
+
+
+def _as_model(model: Any, tokenizer: Any, collate_fn: Any) -> Model:
+    if isinstance(model, transformers.PreTrainedModel):
+        upstream = Upstream(model, getattr(collate_fn, "tokenizer", None) if tokenizer is None else tokenizer)
+        if not upstream.has_own_head:
+            raise FinetuneError(f"A {type(model).__name__} has no head. Pass Model(Upstream(model, tokenizer), head).")
+        return Model(upstream)
+    if not isinstance(model, Model):
+        raise FinetuneError(
+            f"The model is a {type(model).__name__}. Pass finetune.Model(upstream, head) or a transformers model."
+        )
+    if tokenizer is not None:
+        raise FinetuneError("tokenizer= is for a bare transformers model. Give it to the Upstream.")
+    return model
+
+
+def _describe_plan(loop: Loop) -> str:
+    settings, plan, windows = loop.settings, loop.state.facts["plan"], loop.windows
+    epochs = f" ({settings.epochs} epochs)" if settings.epochs else ""
+    unit = "batches" if windows.source.holds_batches else "examples"
+    rates = "" if settings.lr is None else f", learning rate {settings.lr:g} (head {settings.head_lr:g})"
+    processes = f" in {plan['processes']} processes" if plan["processes"] > 1 else ""
+    return (
+        f"Training for {loop.run.total_steps} steps{epochs} of {windows.items_per_step} {unit}{rates}, "
+        f"{plan['layout']}, {plan['precision']} on {plan['device']}{processes}."
+    )

@@ -1,0 +1,216 @@
+"""Builds a loop from a model, data and settings, and brings it to where the run left off."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from finetune.data.batching import Batcher
+from finetune.data.digest import digest
+from finetune.data.sources import open_source
+from finetune.data.windows import Windows
+from finetune.errors import FinetuneError
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream, make_trainable_weights_fp32
+from finetune.settings import TrainingSettings
+from finetune.training import changes, defaults, schedules
+from finetune.training.callbacks import Callback, Run
+from finetune.training.guard import Guard
+from finetune.training.interruption import Interruption
+from finetune.training.loop import Loop
+from finetune.training.optimization import OptimizerChoice, build_optimizer, describe_optimizer
+from finetune.training.precision import Precision, automatic_precision, is_supported
+from finetune.training.progress import Progress
+from finetune.training.runtime import Runtime
+from finetune.training.scoring import Scorer
+from finetune.training.selection import Selection
+from finetune.training.state import RunState
+from finetune.training.state_files import flatten
+from finetune.training.step import Step
+from finetune.training.store import Saved, Store
+
+logger = logging.getLogger("finetune")
+
+_CHECKPOINT_BYTES_PER_WEIGHT = 12  # with Adam's two moments
+_SLOW_DISK_BYTES_PER_SECOND = 100e6
+
+
+@dataclass
+class Parts:
+    model: Model
+    data: Any
+    batcher: Batcher
+    make_scorer: Callable[[int, Precision], Scorer | None]  # given the batch size
+    optimizer: OptimizerChoice
+    callbacks: Sequence[Callback]
+    how_to_continue: str
+
+
+def assemble(
+    parts: Parts, settings: TrainingSettings, saved: Saved | None, store: Store, runtime: Runtime, stop: Interruption
+) -> Loop:
+    """Makes every check that can fail before training, and changes no file."""
+    model, state = parts.model, saved.state if saved else None
+    make_trainable_weights_fp32(model)
+    model.to(runtime.device).train()
+    plan = _choose_plan(model, settings, runtime, state["plan"] if state else {})
+    precision = Precision(plan["precision"], runtime.device)
+    progress = Progress()
+    if state is not None:
+        settings = defaults.as_in_checkpoint(settings, state["settings"], rates=parts.optimizer is None)
+        progress.load_state_dict(state["progress"])
+    if parts.optimizer is None:
+        settings = defaults.with_rates(settings, model)
+    elif settings.head_lr is None:
+        settings = dataclasses.replace(settings, head_lr=settings.lr)
+
+    windows, settings, steps_per_epoch = _plan_steps(parts, settings, runtime)
+    total = progress.total_steps(settings.epochs, settings.max_steps, windows.source.length, windows.items_per_step)
+    curve = schedules.curve(settings.scheduler, math.ceil(round(total * settings.warmup_ratio, 9)), total)
+    optimizer = build_optimizer(model, settings, parts.optimizer)
+    step = Step(model, optimizer, curve, parts.batcher, precision, runtime, settings)
+    guard = Guard(settings.max_bad_steps, precision.name, runtime.device)
+    scorer = parts.make_scorer(settings.eval_batch_size or windows.batch_size, precision)
+    selection = _selection(settings, scorer)
+
+    course = {name: getattr(settings, name) for name in changes.COURSE_SETTINGS} | {
+        "total steps": total,
+        "batches in a step"
+        if windows.source.holds_batches
+        else "batch_size x accumulation_steps": windows.items_per_step,
+        "precision": precision.name,
+        "training data": windows.source.fingerprint(),
+        "dev data": scorer and scorer.fingerprint(),
+        "evaluator": scorer and scorer.name,
+        "optimizer settings": None if parts.optimizer is None else describe_optimizer(optimizer),
+        "optimizer": type(optimizer).__name__,
+        **_describe_model(model),
+    }
+    _check_same_data(course, runtime)
+    facts = {"settings": settings.part(TrainingSettings) | {"mirror": None}, "course": course, "plan": plan}
+    shared = {"progress": progress, "selection": selection, "guard": guard, "precision": precision}
+    run_state = RunState(facts, shared, {"step": step}, optimizer, parts.callbacks, runtime)
+
+    changed: set[str] = set()
+    if state is not None:
+        changed = changes.check_changes(
+            state["course"], course, was_finished=state["finished"], allow=settings.allow_changes
+        )
+        changes.report_other_machine(state["plan"], plan)
+    windows.source.seek(progress.position, settings.allow_changes)
+    if state is not None:
+        run_state.restore(state, changed)
+        _check_best(selection, changed, store, settings)
+    if saved is None:
+        runtime.share_model(model)
+    else:
+        store.load_weights(model, saved.folder)
+    flatten([callback.state_dict() for callback in parts.callbacks])  # fails now, not at the first checkpoint
+    if scorer is not None and settings.trial_batches and (scores := scorer.trial(settings.trial_batches)) is not None:
+        selection.deciding_score(scores)
+
+    weights = sum(weight.numel() for weight in model.parameters())
+    stop.note_save(weights * _CHECKPOINT_BYTES_PER_WEIGHT / _SLOW_DISK_BYTES_PER_SECOND)
+    run = Run(model, store.folder.path, runtime.is_main, total, steps_per_epoch)
+    return Loop(
+        *(run, settings, windows, step, guard, scorer, selection, progress, run_state, store, runtime, stop),
+        *(parts.callbacks, parts.how_to_continue),
+    )
+
+
+def _choose_plan(
+    model: Model, settings: TrainingSettings, runtime: Runtime, saved: Mapping[str, Any]
+) -> dict[str, Any]:
+    """How the run is computed. Bit-identity needs the same plan, so a checkpoint's is kept where possible."""
+    precision: str = settings.precision
+    if precision == "auto":
+        can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
+        precision = saved["precision"] if can_keep else automatic_precision(runtime.device)
+    may_pack = settings.packing and saved.get("layout") != "padded"
+    upstreams = [module for module in model.modules() if isinstance(module, Upstream)]
+    paths = {upstream.choose_path(may_pack) for upstream in upstreams}
+    return {
+        "layout": "packed" if "packed" in paths else "padded",
+        "precision": precision,
+        "device": runtime.device.type,
+        "processes": runtime.processes,
+        "threads": torch.get_num_threads(),
+        "accumulation_steps": settings.accumulation_steps,
+        "torch": str(torch.__version__),
+    }
+
+
+def _plan_steps(
+    parts: Parts, settings: TrainingSettings, runtime: Runtime
+) -> tuple[Windows, TrainingSettings, int | None]:
+    source = open_source(parts.data, parts.batcher, settings.seed, settings.shuffle)
+    if source.length is None and settings.max_steps is None:
+        source.measure()
+    size = settings.batch_size or defaults.batch_size(source)
+    windows = Windows(
+        source, parts.batcher, size, settings.accumulation_steps, settings.seed, runtime.rank, runtime.processes
+    )
+    if parts.batcher.couples_examples and not source.holds_batches and settings.accumulation_steps % runtime.processes:
+        logger.warning(
+            "This loss couples its examples, so each micro-batch goes whole to one process and some processes wait. "
+            "Make accumulation_steps a multiple of %d.",
+            runtime.processes,
+        )
+    steps_per_epoch = None if source.length is None else -(-source.length // windows.items_per_step)
+    chosen: dict[str, Any] = {"batch_size": size}
+    if settings.epochs is None and settings.max_steps is None and steps_per_epoch:
+        chosen["epochs"] = defaults.epochs(steps_per_epoch)
+    if settings.eval_steps is None:
+        chosen["eval_steps"] = defaults.eval_steps(steps_per_epoch)
+    return windows, dataclasses.replace(settings, **chosen), steps_per_epoch
+
+
+def _selection(settings: TrainingSettings, scorer: Scorer | None) -> Selection:
+    metric, greater = settings.metric, settings.greater_is_better
+    if scorer is None:
+        if metric is not None:
+            raise FinetuneError(
+                f"There is no dev data on which to measure {metric!r}. Give some, or leave --metric out."
+            )
+    elif metric in (None, scorer.metric):
+        metric, greater = scorer.metric, scorer.greater_is_better if greater is None else greater
+    return Selection(metric, greater, settings.patience)
+
+
+def _describe_model(model: Model) -> dict[str, Any]:
+    trained = [tuple(weight.shape) for weight in model.parameters() if weight.requires_grad]
+    return {
+        "modules": [type(module).__name__ for module in model],
+        "trained weights": f"{sum(map(math.prod, trained))} in {len(trained)} tensors, digest {digest(trained)}",
+        "head": flatten(getattr(model.head, "get_config", dict)())[0],
+        "max_length": getattr(model.upstream, "max_length", None),
+    }
+
+
+def _check_same_data(course: Mapping[str, Any], runtime: Runtime) -> None:
+    for name in ("training data", "dev data"):
+        if len(set(runtime.gather(course[name]))) > 1:
+            raise FinetuneError(
+                f"The processes were given different {name}. Give each the whole data, in the same order, "
+                "with no distributed sampler: the trainer deals it out."
+            )
+
+
+def _check_best(selection: Selection, changed: set[str], store: Store, settings: TrainingSettings) -> None:
+    if changed & changes.SCORING:
+        logger.warning("Earlier scores no longer compare, so the next evaluation gives the best model.")
+        selection.forget_best_score()
+    if selection.saved_folder is not None and (damage := store.best_damage(selection.saved_folder)):
+        if not settings.allow_changes:
+            raise FinetuneError(
+                f"The best model so far, best/{selection.saved_folder}, is damaged: {damage}. Restore it from a copy, "
+                "or pass --allow-changes (allow_changes=True) to let a later model take its place."
+            )
+        selection.forget_best_score()
+        selection.saved_folder = selection.saved_step = None

@@ -1,0 +1,62 @@
+"""Whether a run is continued with the data and settings that it had."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from finetune.errors import FinetuneError
+
+logger = logging.getLogger("finetune")
+
+COURSE_SETTINGS = (
+    *("epochs", "max_steps", "lr", "head_lr", "weight_decay", "scheduler", "warmup_ratio", "max_grad_norm"),
+    *("seed", "shuffle", "metric", "greater_is_better", "eval_steps", "patience", "keep", "skip_grad_norm"),
+)
+"""The settings that alter a run's course. The others only change how it is computed or kept."""
+
+SCORING = {"dev data", "evaluator", "metric", "greater_is_better"}
+"""Changes after which earlier scores cannot be compared with later ones."""
+
+
+def check_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *, was_finished: bool, allow: bool) -> set[str]:
+    """The names of what has changed. Unless allowed, any change but making a finished run longer is an error."""
+    changed = [name for name in now if name in saved and saved[name] != now[name]]
+    is_longer = was_finished and now["total steps"] > saved["total steps"]
+    length = ("epochs", "max_steps") if is_longer else ()
+    listed = "; ".join(
+        _described(name, saved[name], now[name]) for name in changed if name not in (*length, "total steps")
+    )
+    if listed and not allow:
+        raise FinetuneError(
+            f"This is not the run in the checkpoint: {listed}. Put that back, or pass --allow-changes "
+            "(allow_changes=True) to go on with it, or choose another output folder."
+        )
+    if listed:
+        logger.warning("Going on with changes: %s.", listed)
+    if is_longer:
+        logger.info(
+            "Extending the run to %d steps. The learning rate joins the longer run's curve.", now["total steps"]
+        )
+    return set(changed)
+
+
+def report_other_machine(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if differences := [_described(name, saved.get(name), now[name]) for name in now if saved.get(name) != now[name]]:
+        logger.info(
+            "The same examples follow in the same steps, but not bit for bit the same numbers: %s.",
+            "; ".join(differences),
+        )
+
+
+def _described(name: str, before: Any, after: Any) -> str:
+    if isinstance(before, Mapping) and isinstance(after, Mapping):
+        keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+        return "; ".join(_described(f"{name}: {key}", before.get(key), after.get(key)) for key in keys[:5])
+    return f"{name} was {_short(before)} and is now {_short(after)}"
+
+
+def _short(value: Any) -> str:
+    text = "not set" if value is None else str(value)
+    return text if len(text) <= 80 else text[:77] + "..."

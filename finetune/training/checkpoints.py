@@ -1,0 +1,80 @@
+"""The checkpoints of a run on disk."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import re
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import FinetuneError
+from finetune.model.saving import save_model
+from finetune.model.sequential import Model
+from finetune.training import sealed
+from finetune.training.state_files import write_state
+
+logger = logging.getLogger("finetune")
+
+_NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
+
+
+class Checkpoints:
+    """Each is a saved model, with the rest of the run's state beside it."""
+
+    def __init__(self, run_path: Path) -> None:
+        self.path = run_path / "checkpoints"
+
+    def oldest_first(self) -> list[Path]:
+        return sorted((path for path in self.path.glob("step-*") if _NAME.fullmatch(path.name)), key=_order)
+
+    def write(self, step: int, model: Model, state: Mapping[str, Any], best_folder: str | None, keep: int) -> Path:
+        earlier = self.oldest_first()
+        # A step has a second checkpoint if the run paused there before its evaluation.
+        repeat = max((_order(path)[1] + 1 for path in earlier if _order(path)[0] == step), default=0)
+        target = self.path / (f"step-{step:08d}" + (f"-{repeat}" if repeat else ""))
+        with sealed.sealing(target, {"step": step, "best_folder": best_folder}) as folder:
+            save_model(model, folder, trust_own_format=False)
+            write_state(state, folder)
+        for path in [*earlier, target][:-keep]:
+            sealed.remove(path)
+        return target
+
+    def choose(self, wanted: str | None) -> Path | None:
+        """The wanted checkpoint, or else the newest whole one."""
+        candidates = self.oldest_first()
+        if wanted is not None:
+            name = Path(wanted).name
+            named = [path for path in candidates if name in (path.name, str(_order(path)[0]))]
+            if not named:
+                there = ", ".join(path.name for path in candidates) or "none"
+                raise FinetuneError(f"There is no checkpoint {wanted!r} in {self.path}. It holds: {there}.")
+            candidates = named
+        for path in reversed(candidates):
+            damage = sealed.find_damage(path)
+            if damage is None:
+                return path
+            logger.warning("The checkpoint %s is damaged: %s.", path, damage)
+        if candidates:
+            raise FinetuneError(
+                f"No whole checkpoint is left to continue from in {self.path}. Restore one from a copy, "
+                "or move that folder away to go on from the best model's weights alone."
+            )
+        return None
+
+    def set_aside_after(self, chosen: Path) -> None:
+        """Later checkpoints are damaged or from a future that is given up. The next resume must not pick them."""
+        for path in itertools.takewhile(lambda path: path != chosen, reversed(self.oldest_first())):
+            target = path.rename(path.with_name(f"set-aside-{path.name}-{uuid.uuid4().hex[:6]}"))
+            logger.info("Moved %s to %s. Delete it when you no longer need it.", path.name, target)
+
+    def best_folders(self) -> set[str | None]:
+        """The best models that resuming from any of the checkpoints would need."""
+        return {sealed.read_manifest(path).get("best_folder") for path in self.path.glob("s*")}
+
+
+def _order(path: Path) -> tuple[int, int]:
+    step, repeat = _NAME.findall(path.name)[0]
+    return int(step), int(repeat or 0)

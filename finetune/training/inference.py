@@ -1,0 +1,61 @@
+"""Running a model without gradients, sorted by length, for small records in input order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finetune.data.batching import Batcher, MicroBatch, token_counts
+from finetune.errors import FinetuneError
+
+Decode = Callable[[Any, MicroBatch], Sequence[Any]]
+
+
+def call_model(model: nn.Module, features: Any) -> tuple[Tensor | None, Any]:
+    result = model(features)
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise FinetuneError(f"A head must return (loss, output); this one returned a {type(result).__name__}.")
+    loss, output = result
+    if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
+        raise FinetuneError("A head's loss must be a tensor with one number: the mean over the batch's targets.")
+    return None if loss is None else loss.reshape(()), output
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Each module then gets back the mode it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def plan_batches(examples: Sequence[Any], size: int, keep_order: bool = False) -> list[list[int]]:
+    """Positions of like length together, the longest first, so that a lack of memory shows at once."""
+    lengths = None if keep_order else token_counts(examples)
+    order = list(range(len(examples))) if lengths is None else sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def infer(
+    model: nn.Module, batch: MicroBatch, batcher: Batcher, device: torch.device, decode: Decode
+) -> tuple[float | None, list[Any]]:
+    """The summed loss of a batch and a record for each example. A batch that does not fit is halved."""
+    try:
+        loss, output = call_model(model, batch.on(device))
+        summed = None if loss is None else float(loss) * batch.targets if batch.targets else 0.0
+        return summed, list(decode(output, batch))
+    except torch.OutOfMemoryError:
+        halves = batcher.halve(batch)
+        if halves is None:
+            raise
+    (first_loss, first), (second_loss, second) = (infer(model, half, batcher, device, decode) for half in halves)
+    return None if first_loss is None or second_loss is None else first_loss + second_loss, first + second

@@ -1,0 +1,60 @@
+"""Autocast and loss scaling, held by each trainer for itself."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from finetune.errors import FinetuneError
+
+_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_GROWTH_INTERVAL = 2000
+
+
+def is_supported(precision: str, device: torch.device) -> bool:
+    return precision != "bf16" or device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def automatic_precision(device: torch.device) -> str:
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # accelerate launch --mixed_precision
+    if launched in _TYPES:
+        return launched
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if is_supported("bf16", device) else "fp16"
+
+
+class Precision:
+    """The loss scale is 1 unless the precision is fp16. It lives on the device and changes without a host read."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        if not is_supported(name, device):
+            raise FinetuneError("This GPU has no bf16. Use --precision fp16 or fp32.")
+        self.name = name
+        self._device = device
+        self.scale = torch.tensor(2.0**16 if name == "fp16" else 1.0, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, _TYPES.get(self.name), enabled=self.name in _TYPES)
+
+    def adapt(self, loss: Tensor, norm: Tensor) -> Tensor:
+        """Halve the scale after an overflow, double it after a long calm. Returns whether the scale was to blame."""
+        overflowed = loss.isfinite() & ~norm.isfinite() & (self.scale > 1)
+        if self.name == "fp16":
+            self._good_steps.add_(1).mul_(norm.isfinite())
+            grows = self._good_steps >= _GROWTH_INTERVAL
+            self._good_steps.mul_(~grows)
+            self.scale.mul_(torch.where(overflowed, 0.5, torch.where(grows, 2.0, 1.0))).clamp_(max=2.0**24)
+        return overflowed
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "scale": float(self.scale), "good_steps": int(self._good_steps)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["name"] == self.name:
+            self.scale.fill_(state["scale"])
+            self._good_steps.fill_(state["good_steps"])

@@ -1,0 +1,143 @@
+"""The device and the processes, set up by accelerate, and what they tell each other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from finetune.errors import FinetuneError
+
+Result = TypeVar("Result")
+
+_BUCKET_ELEMENTS = 1 << 24
+
+
+def launched_processes() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else an accelerator if there is one."""
+    if name is None:
+        wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+        found = None if wants_cpu else torch.accelerator.current_accelerator(check_available=True)
+        return found or torch.device("cpu")
+    try:
+        device = torch.device(name)
+        module = torch.get_device_module(device)
+    except RuntimeError:
+        raise FinetuneError(f"--device (device=) must be cpu, cuda or cuda:N, not {name!r}.") from None
+    if device.type != "cpu" and not (module.is_available() and (device.index or 0) < module.device_count()):
+        raise FinetuneError(f"There is no device {name!r} here. Leave out --device (device=), or give cpu.")
+    return device
+
+
+class Runtime:
+    """Holds no setting of a trainer's, since accelerate's state is shared by the whole process."""
+
+    def __init__(self, device: str | None = None, alone: bool = False) -> None:
+        self.device = choose_device(device)
+        self.rank, self.processes = 0, 1
+        self._host_group: Any = None
+        if not alone and launched_processes() > 1:
+            from accelerate import PartialState
+
+            state = PartialState(cpu=self.device.type == "cpu")
+            self.rank, self.processes = dist.get_rank(), dist.get_world_size()
+            if self.device.type != "cpu":
+                self.device = state.device
+                self._host_group = _gloo_group()
+        elif self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Result) -> list[Result]:
+        """Every process's value, on every process."""
+        if self.processes == 1:
+            return [value]
+        values: list[Any] = [None] * self.processes
+        dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on the main process alone. Every process gets its result, or an error."""
+        if self.processes == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        try:
+            if self.is_main:
+                outcome[0] = work()
+        except Exception as error:
+            outcome[1] = str(error) if isinstance(error, FinetuneError) else f"The main process failed: {error!r}"
+            raise
+        finally:
+            dist.broadcast_object_list(outcome, group=self._host_group, group_src=0)
+        if outcome[1] is not None:
+            raise FinetuneError(outcome[1])
+        return outcome[0]
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Sums of host numbers over the processes. They travel apart from the device, which is never waited for."""
+        if self.processes == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self._host_group)
+        return totals.tolist()
+
+    def share(self, tensors: Sequence[Tensor]) -> None:
+        """Give every process the main one's values."""
+        if self.processes > 1:
+            for tensor in tensors:
+                values = tensor.detach().contiguous()
+                dist.broadcast(values, 0)
+                tensor.detach().copy_(values)
+
+    def share_model(self, model: nn.Module) -> None:
+        self.share([*model.parameters(), *model.buffers()])
+
+    def average_gradients(self, parameters: Sequence[Tensor], loss: Tensor, targets: float) -> tuple[Tensor, float]:
+        """Turn each process's mean over its own targets into the mean over all. Returns the loss and all targets.
+
+        One reduction after the whole window, in place of DistributedDataParallel's hooks: a process may then hold
+        any number of micro-batches, none included, and parameters that no process used keep no gradient.
+        """
+        if self.processes == 1:
+            return loss, targets
+        total, *users = self.sum([targets, *(parameter.grad is not None for parameter in parameters)])
+        tensors = [loss]
+        for parameter, count in zip(parameters, users, strict=True):
+            if count:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+                tensors.append(parameter.grad)
+        for bucket in _buckets(tensors):
+            flat = torch.cat([tensor.flatten() for tensor in bucket]).mul_(targets / total if total else 0.0)
+            dist.all_reduce(flat)
+            for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(values.view_as(tensor))
+        return loss, total
+
+
+@cache
+def _gloo_group() -> Any:
+    return dist.new_group(backend="gloo")
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.numel() > _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    yield bucket

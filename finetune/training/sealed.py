@@ -1,0 +1,128 @@
+"""Files and folders that appear whole or not at all, whenever the process is killed."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from finetune.errors import FinetuneError
+from heads.storage import FORMAT_VERSION, checksum, write_json
+
+MANIFEST = "manifest.json"
+_PARTIAL = ".partial-"
+
+
+@contextmanager
+def sealing(target: Path, facts: Mapping[str, Any]) -> Iterator[Path]:
+    """Yield a folder to fill. It is then checksummed, synced and renamed to `target`; on an error it is removed."""
+    partial = aside(target)
+    try:
+        with write_errors(target.parent):
+            partial.mkdir(parents=True)
+            yield partial
+            paths = sorted(partial.rglob("*"))
+            files = {path.relative_to(partial).as_posix(): checksum(path) for path in paths if path.is_file()}
+            write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, **facts, "files": files})
+            for path in (*paths, partial / MANIFEST, partial):
+                sync(path)
+            partial.rename(target)
+            sync(target.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty if it is missing or unreadable."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    return manifest if isinstance(manifest, dict) and isinstance(manifest.get("files"), dict) else {}
+
+
+def find_damage(folder: Path) -> str | None:
+    manifest = read_manifest(folder)
+    if not manifest:
+        return f"{MANIFEST} is missing or unreadable"
+    if manifest.get("format_version", 0) > FORMAT_VERSION:
+        raise FinetuneError(f"{folder} has format version {manifest['format_version']}. Upgrade finetune to open it.")
+    for name, expected in manifest["files"].items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if checksum(folder / name) != expected:
+            return f"{name} does not match its checksum"
+    return None
+
+
+def replace_json(path: Path, content: Any) -> None:
+    partial = aside(path)
+    try:
+        with write_errors(path.parent):
+            write_json(partial, content)
+            sync(partial)
+            partial.replace(path)
+            sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """A folder is renamed first, so that no half of it is ever taken for a damaged whole."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(aside(path)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    for path in folder.glob(f"{_PARTIAL}*"):
+        remove(path)
+
+
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(_PARTIAL)
+
+
+def aside(path: Path) -> Path:
+    return path.with_name(_PARTIAL + uuid.uuid4().hex[:12])
+
+
+def sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def write_errors(folder: Path) -> Iterator[None]:
+    """One clear error for a failed write, in whatever class a serializer reports it."""
+    try:
+        yield
+    except FinetuneError:
+        raise
+    except Exception as error:
+        is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+        if is_full or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise FinetuneError(
+                f"There is no space left to write in {folder}. What was saved before is whole. "
+                "Free some space there or move the run's folder, then resume."
+            ) from error
+        if isinstance(error, OSError | SafetensorError):
+            raise FinetuneError(f"Cannot write in {folder}: {error}. What was saved before is whole.") from error
+        raise

@@ -1,0 +1,89 @@
+"""Nested state as JSON and safetensors, so that reading a checkpoint runs no pickle."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from finetune.errors import FinetuneError
+
+_STRUCTURE = "state.json"
+_TENSORS = "state.safetensors"
+
+
+def write_state(state: Any, folder: Path) -> None:
+    structure, tensors = flatten(state)
+    save_file(tensors, folder / _TENSORS)
+    (folder / _STRUCTURE).write_text(json.dumps(structure), encoding="utf-8")
+
+
+def read_state(folder: Path) -> Any:
+    return _restored(json.loads((folder / _STRUCTURE).read_text(encoding="utf-8")), load_file(folder / _TENSORS))
+
+
+def flatten(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """JSON in which every other type is an object with one `$` key, and the tensors that it refers to."""
+    tensors: dict[str, torch.Tensor] = {}
+    storages: set[int] = set()
+
+    def keep(tensor: torch.Tensor) -> str:
+        tensor = tensor.detach().cpu().contiguous()
+        if tensor.untyped_storage().data_ptr() in storages:  # safetensors refuses shared memory
+            tensor = tensor.clone()
+        storages.add(tensor.untyped_storage().data_ptr())
+        name = str(len(tensors))
+        tensors[name] = tensor
+        return name
+
+    def visit(value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            return {"$array" if isinstance(value, np.ndarray) else "$scalar": keep(torch.from_numpy(np.array(value)))}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": str(value)}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, torch.Tensor):
+            return {"$tensor": keep(value)}
+        if isinstance(value, bytes):
+            return {"$bytes": value.hex()}
+        if isinstance(value, Mapping):
+            if all(isinstance(key, str) and not key.startswith("$") for key in value):
+                return {key: visit(item, f"{path}.{key}") for key, item in value.items()}
+            return {"$dict": [[visit(key, path), visit(item, f"{path}.{key}")] for key, item in value.items()]}
+        if isinstance(value, list | tuple | set):
+            items = [visit(item, path) for item in value]
+            return items if isinstance(value, list) else {"$set" if isinstance(value, set) else "$tuple": items}
+        raise FinetuneError(
+            f"A checkpoint cannot hold the {type(value).__name__} at {path.lstrip('.')}. A state_dict may hold "
+            "numbers, strings, tensors and arrays, in lists and dictionaries."
+        )
+
+    return visit(state, ""), tensors
+
+
+def _restored(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_restored(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    match list(value.items()):
+        case [("$tensor", name)]:
+            return tensors[name].clone()  # no longer mapped from a file that rotation will remove
+        case [("$array", name)]:
+            return tensors[name].numpy().copy()
+        case [("$scalar", name)]:
+            return tensors[name].numpy()[()]
+        case [("$float", text)]:
+            return float(text)
+        case [("$bytes", text)]:
+            return bytes.fromhex(text)
+        case [("$dict" | "$tuple" | "$set" as tag, items)]:
+            return {"$dict": dict, "$tuple": tuple, "$set": set}[tag](_restored(items, tensors))
+    return {key: _restored(item, tensors) for key, item in value.items()}

@@ -1,0 +1,134 @@
+"""All that a run keeps: its folder, checkpoints, best model and mirror. The main process alone touches them."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import FinetuneError
+from finetune.model.saving import restore_weights
+from finetune.model.sequential import Model
+from finetune.settings import TrainingSettings
+from finetune.training import sealed
+from finetune.training.best_model import BestModels
+from finetune.training.checkpoints import Checkpoints
+from finetune.training.mirror import Mirror
+from finetune.training.run_folder import RUN_DESCRIPTION, RunFolder
+from finetune.training.runtime import Runtime
+from finetune.training.state_files import read_state
+
+logger = logging.getLogger("finetune")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a run continues from: a checkpoint, or a folder of weights without any other state."""
+
+    folder: Path
+    state: dict[str, Any] | None
+
+
+class Store:
+    """Every process calls each method, and all get the same result or an error."""
+
+    def __init__(self, output: Path, settings: TrainingSettings, runtime: Runtime, remedies: str) -> None:
+        self.folder = RunFolder(output)
+        self._checkpoints, self._best = Checkpoints(output), BestModels(self.folder)
+        self._settings, self._runtime, self._remedies = settings, runtime, remedies
+        self._mirror = Mirror(settings.mirror) if settings.mirror and runtime.is_main else None
+
+    @contextmanager
+    def opened(self) -> Iterator[Saved | None]:
+        """Hold the folder's lock, and yield what there is to continue from."""
+        with ExitStack() as stack:
+            yield self._runtime.on_main(lambda: self._open(stack))
+
+    def begin(self, saved: Saved | None, best_folder: str | None, **facts: Any) -> None:
+        """The first change to the folder, once every check has passed: make it what it was at `saved`."""
+        self._runtime.on_main(lambda: self._begin(saved, best_folder, facts))
+
+    def best_damage(self, name: str) -> str | None:
+        return self._runtime.on_main(lambda: sealed.find_damage(self._best.path / name))
+
+    def save_checkpoint(self, step: int, model: Model, state: Mapping[str, Any], best_folder: str | None) -> Path:
+        def save() -> Path:
+            path = self._checkpoints.write(step, model, state, best_folder, self._settings.keep_checkpoints)
+            self.folder.describe(has_checkpoint=True)
+            self._prune_best(best_folder)
+            self._push()
+            return path
+
+        return self._runtime.on_main(save)
+
+    def save_best(self, step: int, fill: Callable[[Path], None]) -> str:
+        def save() -> str:
+            name = self._best.new_name(step)
+            with self._best.writing(name) as folder:
+                fill(folder)
+            self._prune_best(name)
+            return name
+
+        return self._runtime.on_main(save)
+
+    def load_best(self, model: Model, name: str) -> None:
+        self.load_weights(model, self._best.path / name)
+
+    def load_weights(self, model: Model, folder: Path) -> None:
+        self._runtime.on_main(lambda: restore_weights(model, folder))
+        self._runtime.share_model(model)
+
+    def _open(self, stack: ExitStack) -> Saved | None:
+        settings = self._settings
+        if self.folder.path.is_file():
+            raise FinetuneError(f"The output {self.folder.path} is a file. Give a folder.")
+        stack.enter_context(self.folder.locked())
+        self.folder.check_usable(continues=settings.continues, overwrite=settings.overwrite, remedies=self._remedies)
+        self._pull()
+        if not settings.continues:
+            return None
+        if (checkpoint := self._checkpoints.choose(settings.checkpoint)) is not None:
+            return Saved(checkpoint, read_state(checkpoint))
+        # A run that was killed before its first checkpoint starts again, whatever best model it had saved.
+        if self.folder.has_model() and self.folder.description().get("has_checkpoint", True):
+            return Saved(self.folder.path, None)
+        return None
+
+    def _begin(self, saved: Saved | None, best_folder: str | None, facts: dict[str, Any]) -> None:
+        if saved is None:
+            if self._mirror is not None:
+                self._mirror.clear()
+            self.folder.clear()
+        elif saved.state is not None:
+            self._checkpoints.set_aside_after(saved.folder)
+            if best_folder is not None:
+                self._best.point_at(best_folder)
+                self._prune_best(best_folder)
+        self.folder.describe(has_checkpoint=saved is not None, **facts)
+        if self._mirror is not None:  # a mirror that cannot be written is an error now, and a warning later
+            self._mirror.push(self.folder.path)
+
+    def _prune_best(self, current: str | None) -> None:
+        if current is not None:  # otherwise the pointer may name a model from beyond the checkpoint
+            self._best.keep_only({current, *self._checkpoints.best_folders()})
+
+    def _pull(self) -> None:
+        remote = self._mirror.read(RUN_DESCRIPTION) if self._mirror else None
+        if self._mirror is None or remote is None or self._settings.overwrite:
+            return
+        own_id = self.folder.description().get("run_id")
+        if not self._settings.continues or own_id not in (None, json.loads(remote).get("run_id")):
+            raise FinetuneError(f"The mirror holds {'another' if own_id else 'a'} run already. {self._remedies}")
+        if self._mirror.pull(self.folder.path):
+            logger.info("Fetched the run from its mirror.")
+
+    def _push(self) -> None:
+        if self._mirror is not None:
+            try:
+                self._mirror.push(self.folder.path)
+            except FinetuneError as error:
+                logger.warning("%s The mirror is behind; the next checkpoint or resume tries again.", error)
