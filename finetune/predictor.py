@@ -10,6 +10,7 @@ from typing import Any
 from evaluators import Evaluator
 from evaluators.functions import as_evaluator
 from finetune.data.batching import Batcher, count_truncated
+from finetune.data.randomness import keeping_random_state
 from finetune.data.sources import report_truncation
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
@@ -19,6 +20,7 @@ from finetune.tasks import FileTask, task_of
 from finetune.training.inference import evaluating, infer, plan_batches
 from finetune.training.runtime import Runtime, choose_device
 from finetune.training.scoring import DevScorer, Scores
+from heads import ClassificationHead
 
 _LABEL_KEYS = ("label", "labels")
 
@@ -71,7 +73,8 @@ class Predictor:
         chosen = self._task.default_evaluator() if evaluator is None else as_evaluator(evaluator)
         runtime = Runtime(str(self._device()), alone=True)
         pair = self._task.pairs_for(chosen)
-        scores = DevScorer(self.model, data, chosen, self._batcher, pair, runtime, self._batch_size).score()
+        with keeping_random_state(runtime.device):
+            scores = DevScorer(self.model, data, chosen, self._batcher, pair, runtime, self._batch_size).score()
         assert scores is not None
         return scores
 
@@ -85,7 +88,7 @@ class Predictor:
         if isinstance(item, Mapping):
             return {key: value for key, value in item.items() if key not in _LABEL_KEYS}
         texts = [item] if isinstance(item, str) else list(item) if isinstance(item, list | tuple) else []
-        inputs = getattr(self.model.head, "get_config", dict)().get("inputs", 1)
+        inputs = self.model.head.get_config()["inputs"] if isinstance(self.model.head, ClassificationHead) else 1
         trained_on = len(self.model.metadata.get("columns", {}).get("text", ()))
         allowed = [inputs] if inputs > 1 else [trained_on] if trained_on else [1, 2]
         if len(texts) not in allowed:

@@ -190,7 +190,7 @@ def _converted(value: Any, kind: Any) -> Any:
         float: (numbers.Real, "a number"),
         str: (str | os.PathLike | int, "text"),
     }[kind]
-    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):  # type: ignore[arg-type]
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
         raise ValueError(wanted)
     return kind(value)
 

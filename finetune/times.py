@@ -38,7 +38,8 @@ def parse_deadline(text: str) -> float:
 
 def format_duration(seconds: float) -> str:
     """Such as `1h 2m 3s`, without leading zero units."""
-    left, parts = round(seconds), []
+    left = round(seconds)
+    parts: list[str] = []
     for name, unit in _UNITS.items():
         amount, left = divmod(left, unit)
         if amount or parts or name == "s":

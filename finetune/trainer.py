@@ -16,6 +16,7 @@ import transformers
 from evaluators import Evaluator
 from evaluators.functions import as_evaluator
 from finetune.data.batching import Batcher
+from finetune.data.randomness import keeping_random_state
 from finetune.errors import FinetuneError, Paused
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
@@ -100,14 +101,15 @@ class Trainer:
         interruption = Interruption(chosen, self._caller.launched_at or time.time())
         runtime = Runtime(chosen.device)
         store = Store(self._output, chosen, runtime, self._caller.used_folder_remedies)
-        with run_log() as log, store.opened() as saved:
+        with run_log() as log, keeping_random_state(runtime.device), store.opened() as saved:
             if saved is None and self._caller.must_continue:
                 raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
             loop = assemble(self._parts(chosen, runtime), chosen, saved, store, runtime, interruption)
             with interruption.listening():
                 store.begin(saved, loop.selection.saved_folder, command=self._caller.command)
-                once = {"overwrite": False, "checkpoint": None, "allow_changes": False}
-                self._settings = dataclasses.replace(chosen, resume=True, **once)
+                self._settings = dataclasses.replace(
+                    chosen, resume=True, overwrite=False, checkpoint=None, allow_changes=False
+                )
                 log.write_to(self._output / LOG)
                 self._train(loop, saved)
         return self._result(loop)

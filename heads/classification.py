@@ -44,7 +44,7 @@ class ClassificationHead(Head):
     ) -> None:
         super().__init__()
         self.labels: list[Label] = list(range(labels)) if isinstance(labels, int) else list(map(_plain, labels))
-        self._ids = {label: i for i, label in enumerate(self.labels)}
+        self._ids: dict[Any, int] = {label: i for i, label in enumerate(self.labels)}
         if len(self._ids) < max(len(self.labels), 2):
             raise ValueError(f"labels must name two or more classes, each once; got {self.labels[:20]}.")
         if body not in BODIES:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -25,6 +27,18 @@ def seed_all(device: torch.device, *place: object) -> None:
     seed_host(*place)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(derive_seed(*place))
+
+
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Our seeding must not show in the caller's own draws, such as those of a random search."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def permutation(size: int, *place: object) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -74,5 +75,5 @@ class Windows(Dataset):
         return [own for slots in whole if (own := slots[self.rank :: self.processes])]
 
 
-def _as_is(window: Window) -> Window:
+def _as_is(window: Any) -> Any:
     return window

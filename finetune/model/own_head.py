@@ -26,7 +26,7 @@ def input_names(model: Any) -> set[str]:
     names: set[str] = set()
     for cls in type(model).__mro__:
         if "forward" in vars(cls):
-            parameters = inspect.signature(cls.forward).parameters.values()
+            parameters = inspect.signature(vars(cls)["forward"]).parameters.values()
             names |= {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
             if all(each.kind != each.VAR_KEYWORD for each in parameters):
                 break

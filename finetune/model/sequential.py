@@ -60,7 +60,7 @@ def _accepts_packed(module: nn.Module) -> bool:
     """A subclass with a `forward` of its own has to opt in again."""
     for owner in (module, *type(module).__mro__):
         if "accepts_packed" in vars(owner):
-            return bool(owner.accepts_packed)
+            return bool(vars(owner)["accepts_packed"])
         if "forward" in vars(owner):
             break
     return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -120,7 +119,7 @@ def plain_scores(scores: Any) -> Scores:
 
 def numbers_of(scores: Mapping[str, Any]) -> dict[str, float]:
     """The scores without the details."""
-    return {name: value for name, value in scores.items() if isinstance(value, numbers.Real)}
+    return {name: value for name, value in scores.items() if isinstance(value, int | float)}
 
 
 def _plain(value: Any) -> Any:

@@ -55,6 +55,8 @@ class Step:
         self._model, self._optimizer, self._curve, self._batcher = model, optimizer, curve, batcher
         self._precision, self._runtime, self._settings = precision, runtime, settings
         self._peak_rates = peak_rates(optimizer)
+        is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+        self._is_fused_adam = is_fused and isinstance(optimizer, torch.optim.Adam)
         self._names = {weight: name for name, weight in model.named_parameters()}
         self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         saved = model.state_dict().keys()
@@ -145,7 +147,7 @@ class Step:
 
     def _update(self, gradients: list[Tensor], divisor: Tensor, is_bad: Tensor) -> None:
         optimizer: Any = self._optimizer
-        if getattr(optimizer, "_step_supports_amp_scaling", False) and isinstance(optimizer, torch.optim.Adam):
+        if self._is_fused_adam:
             # The fused kernel unscales, clips and skips in its one pass, with no read on the host.
             optimizer.grad_scale, optimizer.found_inf = divisor, is_bad.float()
             try:
