@@ -31,6 +31,7 @@ setup(
             "import-linter",
             "moto[s3,server]",
             "mypy",
+            "psutil",
             "pytest",
             "pytest-xdist",
             "ruff",

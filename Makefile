@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := runs/demo
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: setup.py constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/finetune train --model sentence-transformers/all-MiniLM-L6-v2 --train examples/data/tickets.csv --output $(DEMO) --overwrite
+	@$(BIN)/finetune predict $(DEMO) examples/data/new_tickets.csv > $(DEMO)/predictions.jsonl
+	@echo; echo "Predictions for examples/data/new_tickets.csv:"
+	@tail -n +2 examples/data/new_tickets.csv | paste $(DEMO)/predictions.jsonl -
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: lint
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
