@@ -1,0 +1,39 @@
+"""What only a GPU can show."""
+
+import pytest
+import tiny
+import torch
+from process_scenarios import train
+
+import finetune
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def run(output, **options):
+    options = {"device": "cuda", "optimizer": None, "lr": 0.01, "epochs": 6, "batch_size": 8} | options
+    return train(output, tiny.classifier(dropout=0.1), tiny.rows(48), **options)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gpu_run_learns_and_resumes(precision, tmp_path):
+    whole = run(tmp_path / "whole", precision=precision)
+    assert run(tmp_path / "broken", precision=precision, pause_at=15)["ending"].startswith("Paused")
+    resumed = run(tmp_path / "broken", precision=precision, resume=True)
+
+    expected, found = ([each["loss_train"] for each in tiny.metrics(tmp_path / name)] for name in ("whole", "broken"))
+    assert sum(expected[-6:]) < sum(expected[:6]) / 2
+    assert found == pytest.approx(expected, abs=0.02)
+    assert {weight.dtype for weight in resumed["weights"].values()} == {torch.float32}
+    assert [each.get("loss_scale") for each in resumed["records"]] == [
+        each.get("loss_scale") for each in whole["records"][15:]
+    ]
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama", "mpnet"])
+def test_a_gpu_predicts_as_the_cpu_does(family):
+    texts = [row["text"] for row in tiny.rows(20, longest=50)]
+    on_cpu, on_gpu = (
+        finetune.Predictor(tiny.classifier(family).to(device)).predict(texts) for device in ("cpu", "cuda")
+    )
+    assert [each["score"] for each in on_gpu] == pytest.approx([each["score"] for each in on_cpu], abs=1e-4)
