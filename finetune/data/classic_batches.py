@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,13 @@ SKIP_DEVICE = "skip-device"
 
 
 class CollateFunction:
-    """Pads examples with the upstream's `padding_features`."""
+    """Pads examples with the upstream's `padding_features`, after `encode` if that is given."""
 
-    def __init__(self, up_model: Any) -> None:
+    _encode: Callable[[Any], Any] | None = None  # a script's subclass may not call our constructor
+
+    def __init__(self, up_model: Any, encode: Callable[[Any], Any] | None = None) -> None:
         self.up_model = up_model
+        self._encode = encode
 
     def __call__(self, examples: Any) -> dict[str, Any]:
         # A loader over whole batches hands on one of them, perhaps in a list of one.
@@ -24,6 +27,8 @@ class CollateFunction:
             examples = examples[0]
         if is_classic_batch(examples):
             return examples
+        if self._encode is not None:
+            examples = self._encode(examples)
         return {"features": self.up_model.padding_features(examples), "labels": None}
 
 

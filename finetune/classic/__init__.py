@@ -1,0 +1,1 @@
+"""The classic calling convention, translated to `Trainer`."""

@@ -1,0 +1,88 @@
+"""A classic evaluator, which runs the model over a loader by itself, as the loop's scorer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from evaluators import Evaluator
+from finetune.data.digest import digest
+from finetune.data.randomness import seed_all
+from finetune.data.sources import read_all
+from finetune.errors import FinetuneError
+from finetune.training.callbacks import Run
+from finetune.training.inference import evaluating
+from finetune.training.runtime import Runtime
+from finetune.training.scoring import Scorer, Scores, numbers_of, plain_scores
+
+_MINIMISED = ("loss", "perplexity")
+
+
+def is_classic(evaluator: Any) -> bool:
+    has_marks = hasattr(evaluator, "early_stop_on") or hasattr(evaluator, "reset_dataloader")
+    return has_marks and not isinstance(evaluator, Evaluator)
+
+
+def check_classic(evaluator: Any, dev_data: Any) -> None:
+    """It gets no trial, so what can be seen now must not wait for the first evaluation."""
+    if isinstance(evaluator, type):
+        raise FinetuneError(f"dev_evaluator is a class. Pass an instance of it: {evaluator.__name__}().")
+    if not callable(evaluator):
+        raise FinetuneError("dev_evaluator needs a method __call__(model, collate_fn, output_path, epoch, steps).")
+    if not isinstance(getattr(evaluator, "early_stop_on", None), str):
+        raise FinetuneError("dev_evaluator needs an attribute early_stop_on: the name of the score that decides.")
+    if dev_data is not None and not hasattr(evaluator, "reset_dataloader"):
+        raise FinetuneError("dev_evaluator needs a method reset_dataloader(loader), which gives it dev_dataset.")
+    if dev_data is None and getattr(evaluator, "dataloader", "its own") is None:
+        raise FinetuneError("dev_evaluator has no data to score. Pass dev_dataset=.")
+
+
+class ClassicScorer(Scorer):
+    """Without `data`, the evaluator is taken to bring its own."""
+
+    def __init__(
+        self, evaluator: Any, data: Any, collate_fn: Callable[[Any], Any], runtime: Runtime, batch_size: int
+    ) -> None:
+        self._evaluator, self._collate_fn, self._runtime = evaluator, collate_fn, runtime
+        self.name = type(evaluator).__name__
+        self.metric = evaluator.early_stop_on
+        self.greater_is_better = self.metric not in _MINIMISED
+        self._fingerprint: str | None = None
+        if data is not None:
+            seed_all(runtime.device, "dev")
+            items, holds_batches = read_all(data, "dev")
+            self._fingerprint = f"{len(items)} rows, digest {digest(items)}"
+            evaluator.reset_dataloader(self._loader(data, items, None if holds_batches else batch_size))
+
+    def score(self, run: Run | None = None, should_stop: Callable[[], bool] = bool) -> Scores | None:
+        assert run is not None
+        if self._runtime.sum([should_stop()])[0]:  # once begun, it cannot be cut short
+            return None
+        return self._runtime.on_main(lambda: self._evaluate(run))
+
+    def fingerprint(self) -> str | None:
+        return self._fingerprint
+
+    def _loader(self, data: Any, items: list[Any], batch_size: int | None) -> DataLoader:
+        if isinstance(data, DataLoader):
+            return data
+        # Evaluators read attributes of `loader.dataset`, so it is the script's own wherever torch can load that.
+        is_loadable = isinstance(data, IterableDataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+        dataset: Any = data if is_loadable else items
+        return DataLoader(dataset, batch_size, collate_fn=self._collate_fn)
+
+    def _evaluate(self, run: Run) -> Scores:
+        seed_all(self._runtime.device, "evaluator")
+        with evaluating(run.model):
+            result = self._evaluator(
+                run.model, self._collate_fn, output_path=str(run.output), epoch=run.epoch, steps=run.step_in_epoch
+            )
+        scores = plain_scores(result)
+        if self.metric not in numbers_of(scores):
+            raise FinetuneError(
+                f"{self.name} returned no number named {self.metric!r}. "
+                f"Set its early_stop_on to one of its scores: {', '.join(numbers_of(scores)) or 'it has none'}."
+            )
+        return scores

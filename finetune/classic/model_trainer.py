@@ -1,0 +1,196 @@
+"""The classic flat-argument interface. It translates to `Trainer` and has no loop of its own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from evaluators.functions import as_evaluator
+from finetune.classic import devices, options
+from finetune.classic.engine import REPORT, Engine, Reports
+from finetune.classic.evaluation import check_classic, is_classic
+from finetune.data.classic_batches import CollateFunction
+from finetune.errors import FinetuneError
+from finetune.model.sequential import Model
+from finetune.result import Result
+from finetune.settings import TrainingSettings
+from finetune.tasks import task_of
+from finetune.times import format_duration
+from finetune.tracking.tensorboard import TensorBoard, is_tensorboard_available
+from finetune.tracking.wandb import Wandb
+from finetune.training import sealed
+from finetune.training.adamw import AdamW
+from finetune.training.callbacks import Callback
+from finetune.training.runtime import launched_processes
+from finetune.training.scoring import plain_scores
+from heads import EmptyHeads
+
+
+class ModelTrainer:
+    """Trains an upstream and a head, ours or a script's own. docs/model-trainer.md describes each argument.
+
+    `settings` are further options of `Trainer`, such as `overwrite` or `time_limit`. They win over the classic ones.
+    """
+
+    def __init__(
+        self,
+        up_model: nn.Module,
+        down_layer: nn.Module | None = None,
+        train_dataset: Any = None,
+        dev_dataset: Any = None,
+        dev_evaluator: Any = None,
+        epochs: int = 1,
+        visiable_device: str = "0",
+        scheduler: str = "warmuplinear",
+        warmup_ratio: float = 0.1,
+        optimizer_class: Callable[..., Optimizer] = AdamW,
+        optimizer_params: Mapping[str, Any] | None = None,
+        weight_decay: float = 0.01,
+        early_stop: int = 20,
+        evaluation_steps: int = 500,
+        output_path: str | os.PathLike[str] | None = None,
+        save_best_model: bool = True,
+        max_grad_norm: float = 1,
+        fp16: bool = False,
+        accumulation_steps: int = 1,
+        fp16_opt_level: str = "O1",
+        seed: int = 122,
+        data_loader_shuffle: bool = True,
+        device: str | None = None,
+        dev_batch_size: int = -1,
+        n_gpu: int | None = None,
+        report_model: bool = True,
+        per_gpu_train_batch_size: int = 8,
+        restore_training: bool = False,
+        local_rank: int = -1,
+        wandb_config: Any = None,
+        *,
+        visible_device: str | None = None,
+        callbacks: Iterable[Callback] = (),
+        **settings: Any,
+    ) -> None:
+        if not output_path:
+            raise FinetuneError("output_path is required. Give the folder for the model and its logs.")
+        _check_evaluator(dev_evaluator, dev_dataset)
+        self.output_path = output_path
+        self.up_model = up_model
+        self.down_layer = EmptyHeads() if down_layer is None else down_layer
+        self.model = Model(self.up_model, self.down_layer)
+        self._default_collate_fn = CollateFunction(up_model, task_of(self.model).encode)
+        self.collate_fn: Callable[[Any], Any] = self._default_collate_fn
+        self._train_data, self._dev_data, self._evaluator = train_dataset, dev_dataset, dev_evaluator
+        self._optimizer = options.OptimizerMaker(optimizer_class, optimizer_params)
+        self._callbacks = list(callbacks)
+        self._evaluation_steps, self._report_model = evaluation_steps, report_model
+        self._gpu_ids = devices.gpu_ids(visiable_device if visible_device is None else visible_device)
+        self._wandb_config = None if wandb_config is None else plain_scores(options.attributes_of(wandb_config))
+        self._claimed_folder: Path | None = None
+
+        translated = options.as_settings(
+            epochs=epochs,
+            scheduler=scheduler,
+            warmup_ratio=warmup_ratio,
+            weight_decay=weight_decay,
+            early_stop=early_stop,
+            evaluation_steps=evaluation_steps,
+            max_grad_norm=max_grad_norm,
+            accumulation_steps=accumulation_steps,
+            seed=seed,
+            data_loader_shuffle=bool(data_loader_shuffle),
+            dev_batch_size=None if dev_batch_size == -1 else dev_batch_size,
+            per_gpu_train_batch_size=per_gpu_train_batch_size,
+            restore_training=bool(restore_training),
+        )
+        translated |= {
+            "batch_size": per_gpu_train_batch_size * launched_processes(),
+            "keep": "best" if save_best_model else "last",
+            "precision": options.precision_of(fp16, fp16_opt_level),
+            "device": devices.device_name(device, self._gpu_ids, n_gpu),
+        }
+        if not settings.keys() & {"checkpoint_every", "checkpoint_epochs"}:
+            # Classic scripts count on being able to restore from their last evaluation.
+            translated["checkpoint_steps"] = translated["eval_steps"] or None
+        self._settings = translated | settings
+        TrainingSettings.of(self._settings)
+
+    def train(self) -> Result:
+        """Train, and return with the best model loaded. After `Paused`, another call continues."""
+        if self._train_data is None:
+            raise FinetuneError("There is nothing to train on. Pass train_dataset=.")
+        folder, settings = Path(self.output_path), self._settings
+        if folder == self._claimed_folder:
+            settings = settings | {"resume": True, "overwrite": False, "checkpoint": None, "allow_changes": False}
+        engine = Engine(
+            self.model,
+            self._train_data,
+            self._dev_data,
+            output=folder,
+            evaluator=self._evaluator,
+            evaluator_collate_fn=self.collate_fn,
+            # The core collates to the same effect by itself, and for our upstream without padding.
+            collate_fn=None if self.collate_fn is self._default_collate_fn else self.collate_fn,
+            optimizer=self._optimizer,
+            reports=self._reports(),
+            callbacks=[*self._trackers(), *self._callbacks],
+            **settings,
+        )
+        try:
+            return engine.fit()
+        finally:
+            if engine.has_claimed_folder:
+                self._claimed_folder = folder
+
+    def save(self, path: str | os.PathLike[str], eval_details: Mapping[str, Any] | None = None) -> None:
+        """Write the model as it is now, with `eval_details` as its `ck_report.json`. Only the main process writes."""
+        if os.environ.get("RANK", "0") != "0":
+            return
+        folder = Path(path)
+        with sealed.write_errors(folder):
+            # In a run's folder these are links to the kept best model, which must not be written through.
+            for index, module in enumerate(self.model):
+                for weights in (folder / f"{index}_{type(module).__name__}").rglob("*.safetensors"):
+                    if weights.stat().st_nlink > 1:
+                        weights.unlink()
+            self.model.save(folder)
+        sealed.replace_json(folder / REPORT, plain_scores(eval_details or {}))
+
+    @staticmethod
+    def time_diff(earlier: datetime | float, later: datetime | float) -> str:
+        """Such as `1h 2m 3s`, between two datetimes or two readings of a clock in seconds."""
+        gap = later - earlier  # type: ignore[operator]
+        seconds = gap.total_seconds() if isinstance(gap, timedelta) else gap
+        return ("-" if round(seconds) < 0 else "") + format_duration(abs(seconds))
+
+    def _reports(self) -> Reports:
+        settings = {name: value for name, value in self._settings.items() if name != "mirror"}  # it may hold a key
+        return Reports(
+            hyperparameters=self._wandb_config or plain_scores(settings | self._optimizer.describe()),
+            evaluation_steps=int(self._evaluation_steps),
+            report_model=self._report_model,
+            notice=devices.idle_gpus_notice(self._settings["device"], self._gpu_ids),
+            reset_logger=getattr(self._evaluator, "reset_logger", None),
+        )
+
+    def _trackers(self) -> list[Callback]:
+        trackers: list[Callback] = [TensorBoard()] if is_tensorboard_available() else []
+        if (config := self._wandb_config) is not None:
+            trackers.append(Wandb(config.get("wandb_project_name"), config.get("wandb_run_name"), config))
+        return trackers
+
+
+def _check_evaluator(evaluator: Any, dev_data: Any) -> None:
+    if is_classic(evaluator):
+        check_classic(evaluator, dev_data)
+    elif evaluator is not None:
+        if dev_data is None:
+            raise FinetuneError("dev_evaluator has no data to score. Pass dev_dataset=.")
+        try:
+            as_evaluator(evaluator)
+        except TypeError as error:
+            raise FinetuneError(f"dev_evaluator: {error} A classic one has an attribute early_stop_on.") from None

@@ -1,0 +1,74 @@
+"""The classic arguments as `Trainer`'s settings and optimizer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from finetune.errors import FinetuneError
+from finetune.settings import TrainingSettings
+
+_LR, _EPS = 5e-5, 1e-6
+_OPT_LEVELS = ("O0", "O1", "O2", "O3")
+_SETTING_OF = {
+    "data_loader_shuffle": "shuffle",
+    "dev_batch_size": "eval_batch_size",
+    "early_stop": "patience",
+    "evaluation_steps": "eval_steps",
+    "per_gpu_train_batch_size": "batch_size",
+    "restore_training": "resume",
+}
+
+
+def as_settings(**arguments: Any) -> dict[str, Any]:
+    """Under `Trainer`'s names. Each is checked alone, so that an error can give the name that the script used."""
+    settings = {}
+    for argument, value in arguments.items():
+        name = _SETTING_OF.get(argument, argument)
+        if name in ("patience", "eval_steps") and isinstance(value, int):
+            value = max(value, 0)
+        try:
+            TrainingSettings.of({name: value})
+        except FinetuneError as error:
+            raise FinetuneError(f"{argument} must be {str(error).partition(' must be ')[2]}") from None
+        settings[name] = value
+    return settings
+
+
+def precision_of(fp16: bool, opt_level: str) -> str:
+    if fp16 and opt_level not in _OPT_LEVELS:
+        raise FinetuneError(f"fp16_opt_level must be one of {', '.join(_OPT_LEVELS)}, not {opt_level!r}.")
+    return "fp16" if fp16 and opt_level != "O0" else "fp32"
+
+
+class OptimizerMaker:
+    """Builds `optimizer_class` from parameter groups, with one learning rate for all."""
+
+    def __init__(self, optimizer_class: Callable[..., Optimizer], params: Mapping[str, Any] | None) -> None:
+        if not callable(optimizer_class):
+            raise FinetuneError(f"optimizer_class must be a class, such as finetune.AdamW: {optimizer_class!r:.60}.")
+        if params is None:
+            eps = inspect.signature(optimizer_class).parameters.get("eps")
+            params = {"eps": _EPS} if eps is not None and isinstance(eps.default, float) else {}
+        self._class, self._params = optimizer_class, {"lr": _LR, **params}
+
+    def __call__(self, groups: list[dict[str, Any]]) -> Optimizer:
+        try:
+            return self._class(groups, **self._params)
+        except (TypeError, ValueError) as error:
+            remedy = "Use finetune.AdamW for correct_bias." if "correct_bias" in str(error) else "Change one of them."
+            raise FinetuneError(f"optimizer_class does not take these optimizer_params: {error}. {remedy}") from error
+
+    def describe(self) -> dict[str, Any]:
+        return {"optimizer_class": getattr(self._class, "__name__", self._class), "optimizer_params": self._params}
+
+
+def attributes_of(config: Any) -> dict[str, Any]:
+    """The public values of a namespace, a data class, a class of constants or a dictionary."""
+    if isinstance(config, Mapping):
+        return dict(config)
+    values = {name: getattr(config, name, None) for name in dir(config) if not name.startswith("_")}
+    return {name: value for name, value in values.items() if not inspect.isroutine(value)}
