@@ -21,7 +21,7 @@ setup(
         "scikit-learn>=1.4",
         "torch>=2.11",
         "transformers>=5.17",
-        "wandb>=0.22",
+        "wandb>=0.32",
     ],
     extras_require={
         "s3": ["s3fs"],

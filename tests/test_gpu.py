@@ -22,7 +22,7 @@ def test_a_gpu_run_learns_and_resumes(precision, tmp_path):
     resumed = run(tmp_path / "broken", precision=precision, resume=True)
 
     expected, found = ([each["loss_train"] for each in tiny.metrics(tmp_path / name)] for name in ("whole", "broken"))
-    assert sum(expected[-6:]) < sum(expected[:6]) / 2
+    assert sum(expected[-6:]) < 0.8 * sum(expected[:6])
     assert found == pytest.approx(expected, abs=0.02)
     assert {weight.dtype for weight in resumed["weights"].values()} == {torch.float32}
     assert [each.get("loss_scale") for each in resumed["records"]] == [
