@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from heads.layout import Layout, LengthGroup
 
 IMPLEMENTATION = "finetune_packed"
+EAGER_IMPLEMENTATION = "finetune_packed_or_eager"  # direct calls still return attention weights
 
 # Arguments that change the result and that we do not implement.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
@@ -27,11 +31,12 @@ def packed_attention(
     attention_mask: Tensor | None,
     *args: Any,
     packed_layout: Layout | None = None,
+    plain: Callable[..., Any] = sdpa_attention_forward,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """`[1, heads, tokens, size]` to `[1, tokens, heads, size]`; each sequence attends to itself alone."""
     if packed_layout is None:  # the model is called directly, with padding
-        return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **options)
+        return plain(module, query, key, value, attention_mask, *args, **options)
     for name in _UNSUPPORTED:
         if options.get(name) is not None:
             raise NotImplementedError(f"its attention uses {name}")
@@ -69,5 +74,12 @@ def _allowed(group: LengthGroup, causal: bool, window: int | None) -> Tensor | N
     return near & (real_keys | (distance == 0))  # padding sees itself, so that no row is empty
 
 
+def _eager_attention(module: nn.Module, *args: Any, **options: Any) -> Any:
+    """Each model file of transformers has its own."""
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
+
+
+AttentionInterface.register(EAGER_IMPLEMENTATION, partial(packed_attention, plain=_eager_attention))
+AttentionMaskInterface.register(EAGER_IMPLEMENTATION, eager_mask)
 AttentionInterface.register(IMPLEMENTATION, packed_attention)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)

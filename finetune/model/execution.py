@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.model.attention import IMPLEMENTATION
+from finetune.model.attention import EAGER_IMPLEMENTATION, IMPLEMENTATION
 from heads.layout import Layout
 
 TokenInputs = Mapping[str, Tensor]  # each [tokens]
@@ -57,7 +57,8 @@ def enable_packing(encoder: Any, max_length: int, special_ids: set[int]) -> str 
     try:
         with torch.no_grad(), torch.autocast(encoder.device.type, enabled=False):
             expected = torch.cat([_states(encoder, input_ids=sequence[None])[0] for sequence in sequences])
-            encoder.config._attn_implementation = IMPLEMENTATION
+            is_eager = original in ("eager", EAGER_IMPLEMENTATION)
+            encoder.config._attn_implementation = EAGER_IMPLEMENTATION if is_eager else IMPLEMENTATION
             found = run_packed(encoder, {"input_ids": torch.cat(sequences)}, layout)
         # The worst token, not the mean: a wrong window touches only a few.
         error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
