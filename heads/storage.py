@@ -31,8 +31,8 @@ def checksum(path: Path) -> dict[str, int]:
     return {"bytes": path.stat().st_size, "crc32": crc}
 
 
-def read_json(path: Path) -> Any:
-    """Read a JSON file of ours, and refuse one written in a newer format."""
+def read_json(path: Path, *required: str) -> Any:
+    """Read a JSON file of ours, and refuse one that is in a newer format or lacks a `required` key."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except (FileNotFoundError, NotADirectoryError):
@@ -41,6 +41,9 @@ def read_json(path: Path) -> Any:
         raise StorageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     if isinstance(content, dict) and content.get("format_version", 0) > FORMAT_VERSION:
         raise StorageError(f"{path} has format version {content['format_version']}. Upgrade finetune to open it.")
+    for key in required:
+        if not isinstance(content, dict) or key not in content:
+            raise StorageError(f"{path} is damaged: it has no {key!r}. Restore it from a copy.")
     return content
 
 
@@ -59,7 +62,7 @@ def describe(folder: Path, module: nn.Module, config: Mapping[str, Any]) -> None
 
 def verified_config(folder: Path) -> dict[str, Any]:
     """The module's settings, after checking that its files are all there and its weights unchanged."""
-    description = read_json(folder / DESCRIPTION)
+    description = read_json(folder / DESCRIPTION, "files", "config")
     for name, expected in description["files"].items():
         path = folder / name
         if not path.is_file():

@@ -46,7 +46,10 @@ def module_folders(folder: Path) -> list[Path]:
 
 
 def listed_folders(root: Path) -> list[Path]:
-    return [root / Path(entry["path"]).name for entry in read_json(root / MODULES)]
+    entries = read_json(root / MODULES)
+    if not (entries and isinstance(entries, list) and all(isinstance(e, dict) and "path" in e for e in entries)):
+        raise StorageError(f"{root / MODULES} is damaged: it is not a list of modules. Restore it from a copy.")
+    return [root / Path(entry["path"]).name for entry in entries]
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from finetune.errors import FinetuneError
@@ -92,7 +91,7 @@ def _loading(what: str, name: str) -> Iterator[None]:
     try:
         with quiet_transformers(hide_progress=Path(name).is_dir() or not sys.stderr.isatty()):
             yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # damaged files raise anything, down to a bare Exception from tokenizers
         reason = str(error).strip().partition("\n")[0]
         raise FinetuneError(
             f"Cannot load the {what} {name!r}. Give a model's name on huggingface.co, such as "

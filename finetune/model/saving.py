@@ -47,16 +47,20 @@ def save_model(model: Any, folder: Path, trust_own_format: bool = True) -> None:
 def load_modules(folder: Path, parts: list[Any]) -> list[nn.Module]:
     if not folder.is_dir():
         raise FinetuneError(f"There is no folder {folder}. Give the output folder of a run, or a saved model.")
-    known = {cls.__name__: cls for cls in _BUILT_IN} | known_parts(parts)
+    classes = [part for part in parts if isinstance(part, type)]
+    known = {cls.__name__: cls for cls in _BUILT_IN} | known_parts(classes)
+    instances = [part for part in parts if not isinstance(part, type)]
     modules = []
     with storage_errors():
         root = model_root(folder)
         if not (root / MODULES).exists():
             raise FinetuneError(f"{folder} holds no saved model. Give the output folder of a run that has saved one.")
-        storage.read_json(root / MODEL_DESCRIPTION)
+        storage.read_json(root / MODEL_DESCRIPTION, "metadata", "tied")
         for path in listed_folders(root):
             name = path.name.partition("_")[2]
-            part = known.get(name)
+            # An instance takes the weights of one module only.
+            place = next((i for i, each in enumerate(instances) if type(each).__name__ == name), None)
+            part = known.get(name) if place is None else instances.pop(place)
             if part is None:
                 raise FinetuneError(
                     f"{path} was saved by your own class {name}, and loading imports nothing. "
