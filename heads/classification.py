@@ -44,7 +44,8 @@ class ClassificationHead(Head):
     ) -> None:
         super().__init__()
         self.labels: list[Label] = list(range(labels)) if isinstance(labels, int) else list(map(_plain, labels))
-        self._ids: dict[Any, int] = {label: i for i, label in enumerate(self.labels)}
+        self._ids = {str(label): i for i, label in enumerate(self.labels)}  # a file gives 7 as "7"
+        self._has_numeric_names = all(name.removeprefix("-").isdecimal() for name in self._ids)
         if len(self._ids) < max(len(self.labels), 2):
             raise ValueError(f"labels must name two or more classes, each once; got {self.labels[:20]}.")
         if body not in BODIES:
@@ -100,13 +101,15 @@ class ClassificationHead(Head):
         return len(ids) if self.class_weights is None else sum(self.class_weights[i] for i in ids)
 
     def label_id(self, label: Any) -> int:
-        """The row of a label, given by name or, where no name matches, by number."""
+        """The row of a label, given by name or, unless the names are numbers themselves, by number."""
         label = _plain(label)
-        for name in (label, str(label)):
-            if isinstance(name, str | int | float) and name in self._ids:
-                return self._ids[name]
-        if isinstance(label, int) and (0 <= label < len(self.labels) or label == IGNORED_LABEL):
-            return label
+        if str(label) in self._ids:
+            return self._ids[str(label)]
+        if label in self.labels:  # 1.0 or True for 1
+            return self.labels.index(label)
+        is_row = isinstance(label, int) and 0 <= label < len(self.labels) and not self._has_numeric_names
+        if is_row or label == IGNORED_LABEL:
+            return int(label)
         known = ", ".join(map(repr, self.labels[:10])) + (", ..." if len(self.labels) > 10 else "")
         raise ValueError(f"the label {label!r} is not among the model's {len(self.labels)} labels ({known})")
 

@@ -14,12 +14,18 @@ from heads.layout import IGNORED_LABEL, Features, Layout
 Example = Mapping[str, Any]
 
 _TOKEN_KEYS = ("input_ids", "token_type_ids", "position_ids")
-_TEXT_KEYS = ("text", "text_pair", "texts", "inputs", "attention_mask", "truncated")
+_LABEL_ALIASES = ("label", "label_ids")
+_NOT_COLLATED = ("text", "text_pair", "texts", "inputs", "attention_mask", "truncated", "layout")
+
+
+def has_several_inputs(example: Example) -> bool:
+    """Data sets also use the name `inputs` for a column of their own."""
+    return "input_ids" not in example and isinstance(example.get("inputs"), list | tuple)
 
 
 def sequences_of(example: Example) -> Sequence[Example]:
     """An example is one token sequence, or holds several under `inputs`."""
-    return example.get("inputs") or [example]
+    return example["inputs"] if has_several_inputs(example) else [example]
 
 
 def count_tokens(example: Example) -> int:
@@ -37,15 +43,14 @@ def collate_packed(examples: Sequence[Example], pad_id: int, group_cost: int) ->
             features[key] = torch.from_numpy(np.concatenate(parts)).long()[None]
             features["packed_keys"][key] = pad_id if key == "input_ids" else 0
     features["layout"] = Layout.of([int(keep.sum()) for keep in kept], group_cost)
-    if "inputs" in examples[0]:
+    if has_several_inputs(examples[0]):
         features["example_offsets"] = torch.tensor([0, *(len(example["inputs"]) for example in examples)]).cumsum(0)
-    for key in examples[0]:
-        if key in _TOKEN_KEYS or key in _TEXT_KEYS:
+    for name, key in _fields(examples[0]).items():
+        if key in _TOKEN_KEYS:
             continue
         values = [example.get(key) for example in examples]
-        if "inputs" not in examples[0] and _follows_tokens(values, kept):
+        if not has_several_inputs(examples[0]) and _follows_tokens(values, kept):
             values = [np.asarray(value)[keep] for value, keep in zip(values, kept, strict=True)]
-        name = "labels" if key in ("label", "label_ids") else key
         features[name] = _stack(values, IGNORED_LABEL if name == "labels" else 0)
     return features
 
@@ -53,13 +58,17 @@ def collate_packed(examples: Sequence[Example], pad_id: int, group_cost: int) ->
 def collate_padded(examples: Sequence[Example], pad_id: int) -> Features:
     """Every field as a tensor with a row for each example, padded on the right. Existing padding stays."""
     features: Features = {}
-    for key in examples[0]:
-        if key not in _TEXT_KEYS:
-            name = "labels" if key in ("label", "label_ids") else key
-            fill = {"labels": IGNORED_LABEL, "input_ids": pad_id, "decoder_input_ids": pad_id}.get(name, 0)
-            features[name] = _stack([example.get(key) for example in examples], fill)
+    for name, key in _fields(examples[0]).items():
+        fill = {"labels": IGNORED_LABEL, "input_ids": pad_id, "decoder_input_ids": pad_id}.get(name, 0)
+        features[name] = _stack([example.get(key) for example in examples], fill)
     features["attention_mask"] = _stack([_real_tokens(example) for example in examples], 0).long()
     return features
+
+
+def _fields(example: Example) -> dict[str, str]:
+    """The row's key for each feature. Beside `labels`, a `label` is a spare column."""
+    aliases = () if "labels" in example else _LABEL_ALIASES
+    return {"labels" if key in aliases else key: key for key in example if key not in _NOT_COLLATED}
 
 
 def _real_tokens(sequence: Example) -> np.ndarray:
@@ -76,10 +85,12 @@ def _follows_tokens(values: list[Any], kept: list[np.ndarray]) -> bool:
 
 
 def _stack(values: list[Any], fill: int) -> Any:
-    """A tensor, padded if the rows are ragged. Values that are not numbers stay a list."""
+    """A tensor, padded if the rows are ragged. Values that do not form one stay a list."""
     try:
         rows = [value if isinstance(value, Tensor) else torch.tensor(value) for value in values]
     except (TypeError, ValueError, RuntimeError):
+        return values
+    if len({(row.dim(), row.shape[1:]) for row in rows}) > 1:
         return values
     if any(row.is_floating_point() and row.numel() for row in rows):
         rows = [row.float() for row in rows]

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
+from finetune.errors import FinetuneError
 from finetune.model.collation import Example, collate_padded
 from heads.layout import IGNORED_LABEL, Features, find_labels
 
@@ -58,6 +59,10 @@ def run(model: Any, features: Features, accepted: Collection[str]) -> Features:
     inputs = {name: value for name, value in features.items() if name in accepted}
     labels = find_labels(features)
     if labels is not None and "labels" in accepted:
+        if isinstance(labels, list) and isinstance(labels[0], str):
+            raise FinetuneError(
+                f"A {type(model).__name__} takes label ids, not names such as {labels[0]!r}. Number the labels."
+            )
         inputs["labels"] = labels
     if "use_cache" in accepted:
         inputs["use_cache"] = False

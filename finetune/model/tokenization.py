@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from finetune.errors import FinetuneError
-from finetune.model.collation import Example
+from finetune.model.collation import Example, has_several_inputs, sequences_of
 
 _CHUNK = 1024
 
@@ -20,7 +20,7 @@ def tokenize_rows(tokenizer: Any, rows: Sequence[Example], max_length: int) -> l
     examples = [dict(row) for row in rows]
     singles, pairs = [], []
     for example in examples:
-        if "input_ids" in example or "inputs" in example:
+        if "input_ids" in example or has_several_inputs(example):
             continue
         if "texts" in example:
             example["inputs"] = [{"text": text} for text in example["texts"]]
@@ -33,7 +33,7 @@ def tokenize_rows(tokenizer: Any, rows: Sequence[Example], max_length: int) -> l
         for start in range(0, len(pending), _CHUNK):
             _add_ids(tokenizer, pending[start : start + _CHUNK], keys, max_length)
     for example in examples:
-        if any(sequence.get("truncated") for sequence in example.get("inputs", ())):
+        if any(sequence.get("truncated") for sequence in sequences_of(example)):
             example["truncated"] = True
     return examples
 

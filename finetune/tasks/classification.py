@@ -13,6 +13,7 @@ from finetune.data.batching import MicroBatch
 from finetune.data.columns import Columns, find_columns, labelled_rows, text_rows
 from finetune.data.tables import read_table
 from finetune.errors import FinetuneError
+from finetune.model.collation import sequences_of
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
 from finetune.settings import ReadingSettings, RunSettings
@@ -87,16 +88,25 @@ class Classification(FileTask):
         for number, example in enumerate(examples):
             origin = example.pop("origin", None)
             example.pop("group", None)
-            for key in ("label", "labels"):
-                if key in example:
-                    try:
-                        example[key] = self.model.head.label_id(example[key])
-                    except ValueError as error:
-                        where = origin or f"Row {str(rows[number])[:120]}"
-                        raise FinetuneError(
-                            f"{where}: {error}. Correct or remove the row, or train with that label."
-                        ) from None
+            try:
+                self._fit_to_head(example)
+            except ValueError as error:
+                where = origin or f"Row {str(rows[number])[:120]}"
+                raise FinetuneError(f"{where}: {error}.") from None
         return examples
+
+    def _fit_to_head(self, example: dict[str, Any]) -> None:
+        head = self.model.head
+        if len(self.model) == 2 and type(head) is ClassificationHead:  # a user's module may combine inputs otherwise
+            given, wanted = len(sequences_of(example)), head.get_config()["inputs"]
+            if given != wanted:
+                raise ValueError(f"the head takes {wanted} input(s), not {given}. Match its inputs= and the 'texts'")
+        key = "labels" if "labels" in example else "label"
+        if key in example:
+            try:
+                example[key] = head.label_id(example[key])
+            except ValueError as error:
+                raise ValueError(f"{error}. Correct or remove the row, or train with that label") from None
 
     def default_evaluator(self) -> Evaluator:
         return ClassificationEvaluator()
