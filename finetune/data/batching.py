@@ -12,10 +12,10 @@ from torch.utils.data import default_collate
 from finetune.data import classic_batches
 from finetune.model import own_head
 from finetune.model.collation import collate_padded, count_tokens, to_device
-from finetune.model.sequential import Model
+from finetune.model.sequential import Model, view_for
 from finetune.model.upstream import Upstream
 from heads import EmptyHeads
-from heads.layout import group_by_length
+from heads.layout import Layout, group_by_length
 
 Encode = Callable[[Sequence[Any]], list[Any]]
 
@@ -82,7 +82,7 @@ class Batcher:
         features = classic_batches.features_of(batch) if is_classic else batch
         size = _count_rows(features) if examples is None else len(examples)
         count = getattr(self._counter, "count_targets", None)
-        targets = None if count is None else count(features)
+        targets = None if count is None else count(view_for(self._counter, features))
         stays_on_host = is_classic and classic_batches.stays_on_host(batch)
         return MicroBatch(features, size, float(size if targets is None else targets), examples, stays_on_host)
 
@@ -126,6 +126,8 @@ def count_truncated(examples: Sequence[Any]) -> int:
 def _count_rows(features: Any) -> int:
     """The examples of a ready batch: the length of its first tensor, or else of its first list."""
     if isinstance(features, Mapping):
+        if isinstance(features.get("layout"), Layout):  # its tokens are one row
+            return len(features.get("example_offsets", features["layout"].offsets)) - 1
         values = list(features.values())
         sized = [value for value in values if getattr(value, "ndim", 0)] or [v for v in values if isinstance(v, list)]
         return len(sized[0]) if sized else 1

@@ -39,9 +39,7 @@ class Model(nn.Sequential):
 
     def forward(self, features: Any) -> Any:
         for module in self:
-            if isinstance(features, Mapping) and "layout" in features and not _accepts_packed(module):
-                features = padded_view(dict(features))
-            features = module(features)
+            features = module(view_for(module, features))
         return features
 
     def save(self, folder: PathLike) -> None:
@@ -54,6 +52,13 @@ class Model(nn.Sequential):
         model = cls(*saving.load_modules(Path(folder), list(parts)))
         saving.restore_description(model, Path(folder))
         return model.eval()
+
+
+def view_for(module: nn.Module, features: Any) -> Any:
+    """The features in the layout that `module` takes."""
+    if isinstance(features, Mapping) and "layout" in features and not _accepts_packed(module):
+        return padded_view(dict(features))
+    return features
 
 
 def _accepts_packed(module: nn.Module) -> bool:
