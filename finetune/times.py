@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+import warnings
 from datetime import datetime, timedelta
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -30,7 +31,10 @@ def parse_deadline(text: str) -> float:
     now = datetime.now()
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
     try:
-        readings = [parser.parse(text, default=today + timedelta(days=days)).timestamp() for days in (0, 1)]
+        with warnings.catch_warnings(action="error", category=parser.UnknownTimezoneWarning):
+            readings = [parser.parse(text, default=today + timedelta(days=days)).timestamp() for days in (0, 1)]
+    except parser.UnknownTimezoneWarning:  # it would be read as local time
+        raise ValueError('a local time or one with its offset, such as "2026-12-26 06:00-08:00"') from None
     except (ValueError, OverflowError):
         raise ValueError('a date and time, such as "2026-12-26 06:00"') from None
     return readings[0] if readings[0] > now.timestamp() else readings[1]

@@ -17,6 +17,7 @@ from evaluators import Evaluator
 from evaluators.functions import as_evaluator
 from finetune.data.batching import Batcher
 from finetune.data.randomness import keeping_random_state
+from finetune.data.streams import rewinding
 from finetune.errors import FinetuneError, Paused
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
@@ -83,6 +84,7 @@ class Trainer:
         self._task = task_of(self.model)
         self._batcher = Batcher(self.model, self._task.encode, collate_fn)
         self._caller = Caller()
+        self._has_trained = False
         if evaluator is not None and dev_data is None:
             raise FinetuneError("An evaluator needs data to score. Pass dev_data=.")
         self._evaluator = self._task.default_evaluator() if evaluator is None else as_evaluator(evaluator)
@@ -101,14 +103,19 @@ class Trainer:
         interruption = Interruption(chosen, self._caller.launched_at or time.time())
         runtime = Runtime(chosen.device)
         store = Store(self._output, chosen, runtime, self._caller.used_folder_remedies)
-        with run_log() as log, keeping_random_state(runtime.device), store.opened() as saved:
+        with (
+            run_log() as log,
+            keeping_random_state(runtime.device),
+            rewinding(self._train_data),
+            store.opened() as saved,
+        ):
             if saved is None and self._caller.must_continue:
                 raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
             loop = assemble(self._parts(chosen, runtime), chosen, saved, store, runtime, interruption)
             with interruption.listening():
                 store.begin(saved, loop.selection.saved_folder, command=self._caller.command)
                 self._settings = dataclasses.replace(
-                    chosen, resume=True, overwrite=False, checkpoint=None, allow_changes=False
+                    chosen, resume=True, overwrite=False, checkpoint=None, allow_changes=False, until=None
                 )
                 log.write_to(self._output / LOG)
                 self._train(loop, saved)
@@ -128,7 +135,18 @@ class Trainer:
                 "%s holds weights but no checkpoint. Only they are restored; training starts at step 0.", saved.folder
             )
             loop.checkpoint()
-        if loop.is_finished():
+        elif saved is None and self._has_trained:
+            logger.warning(
+                "The last fit() ended before its first checkpoint. Training starts at step 0 from the weights that it "
+                "left; build the model again to repeat the run exactly."
+            )
+        self._has_trained = True
+        if loop.selection.is_exhausted:
+            logger.info(
+                "The run in %s stopped early. To go on, raise --patience (patience=) and allow the change.",
+                self._output,
+            )
+        elif loop.is_finished():
             logger.info("The run in %s has no steps left.", self._output)
         else:
             if saved is not None and saved.state is not None:
@@ -168,7 +186,6 @@ class Trainer:
         return Predictor(self.model, batch_size=size, collate_fn=self._collate_fn)
 
     def _result(self, loop: Loop) -> Result:
-        self.model.eval()
         selection = loop.selection
         assert selection.saved_step is not None
         return Result(

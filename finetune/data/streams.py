@@ -6,6 +6,7 @@ import copy
 import itertools
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from finetune.data.classic_batches import is_whole_batch
@@ -31,8 +32,9 @@ class StreamSource(Source):
 
     def __init__(self, stream: Any, seed: int, shuffle: bool, holds_batches: bool | None = None) -> None:
         self._stream, self._seed, self._shuffle = stream, seed, shuffle
-        self._can_seek = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-        self._initial_state = self._state()
+        self._can_seek = _can_seek(stream)
+        self._initial_state = _starting_state(stream)
+        self._rewind()
         self._block_size = 1
         self._first = next(self._blocks()).items[0]
         self.holds_batches = is_whole_batch(self._first) if holds_batches is None else holds_batches
@@ -62,7 +64,8 @@ class StreamSource(Source):
                 # Without set_epoch, a stream's order may depend on the passes it has made.
                 blocks = self._blocks(position.epoch if hasattr(self._stream, "set_epoch") else 0)
             block = next(block for block in blocks if (block.epoch, block.start) >= (position.epoch, start))
-            if position.block_digest in (None, digest(block.items)):
+            is_there = (block.epoch, block.start) == (position.epoch, start)
+            if is_there and position.block_digest in (None, digest(block.items)):
                 break
         else:
             if not allow_changes:
@@ -134,3 +137,27 @@ class StreamSource(Source):
     def _rewind(self) -> None:
         if self._can_seek:
             self._stream.load_state_dict(copy.deepcopy(self._initial_state))
+
+
+@contextmanager
+def rewinding(data: Any) -> Iterator[None]:
+    """Put a seekable stream back at its start afterwards, where the next launch expects it."""
+    state = _starting_state(data)
+    try:
+        yield
+    finally:
+        if state is not None:
+            data.load_state_dict(state)
+
+
+def _can_seek(data: Any) -> bool:
+    return all(hasattr(data, name) for name in ("__iter__", "state_dict", "load_state_dict"))
+
+
+def _starting_state(data: Any) -> Any:
+    if not _can_seek(data):
+        return None
+    # Such a stream reports where its last reader stopped, yet starts afresh unless it is given a state.
+    if any(kind.__module__ == "datasets.iterable_dataset" for kind in type(data).__mro__):
+        return {}
+    return copy.deepcopy(data.state_dict())

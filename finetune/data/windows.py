@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import signal
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from finetune.data.batching import Batcher, MicroBatch, count_truncated
 from finetune.data.order import Draw, Position, Source
 from finetune.data.randomness import seed_host
+from finetune.signals import PAUSE_SIGNALS
 
 
 @dataclass
@@ -40,15 +42,26 @@ class Windows(Dataset):
         """A whole batch goes to one process, so a step takes one for each."""
         return self.accumulation_steps * (self.processes if self.source.holds_batches else self.batch_size)
 
-    def starting_at(self, step: int, workers: int) -> Iterator[Window]:
-        """Windows without end, from the position that the source has sought."""
+    def starting_at(self, step: int, workers: int) -> Generator[Window, None, None]:
+        """Windows without end, from the position that the source has sought. Closing ends the workers."""
         draws = zip(itertools.count(step), self.source.draws(self.items_per_step))
         if not workers:
-            return map(self.__getitem__, draws)
+            yield from map(self.__getitem__, draws)
+            return
         loader = DataLoader(
-            self, None, sampler=draws, num_workers=workers, collate_fn=_as_is, generator=torch.Generator()
+            self,
+            None,
+            sampler=draws,
+            num_workers=workers,
+            collate_fn=_as_is,
+            worker_init_fn=_ignore_pause_signals,
+            generator=torch.Generator(),
         )
-        return iter(loader)
+        windows: Any = iter(loader)
+        try:
+            yield from windows
+        finally:
+            windows._shutdown_workers()  # at exit they would only be sent SIGTERM, and waited for
 
     def __getitem__(self, place: tuple[int, Draw]) -> Window:
         step, draw = place
@@ -73,6 +86,12 @@ class Windows(Dataset):
         if size < self.processes or self.batcher.couples_examples:
             return whole[self.rank :: self.processes]
         return [own for slots in whole if (own := slots[self.rank :: self.processes])]
+
+
+def _ignore_pause_signals(worker: int) -> None:
+    """A terminal or a cluster signals the whole job, and a worker's death would end the run before it has saved."""
+    for number in PAUSE_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _as_is(window: Any) -> Any:

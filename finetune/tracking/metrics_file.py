@@ -43,7 +43,8 @@ class MetricsFile(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         if self._path is not None and self._path.exists():
-            sealed.sync(self._path)
+            with sealed.write_errors(self._path.parent):
+                sealed.sync(self._path)
         return {"bytes": self._bytes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

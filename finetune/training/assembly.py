@@ -71,7 +71,10 @@ def assemble(
         settings = dataclasses.replace(settings, head_lr=settings.lr)
 
     windows, settings, steps_per_epoch = _plan_steps(parts, settings, runtime)
+    extent = _describe_extent(settings, windows)
     total = progress.total_steps(settings.epochs, settings.max_steps, windows.source.length, windows.items_per_step)
+    if state is not None and extent.items() <= state["course"].items():
+        total = state["course"]["total steps"]  # counting again would differ where a stream's passes vary in length
     curve = schedules.curve(settings.scheduler, math.ceil(round(total * settings.warmup_ratio, 9)), total)
     optimizer = build_optimizer(model, settings, parts.optimizer)
     step = Step(model, optimizer, curve, parts.batcher, precision, runtime, settings)
@@ -81,9 +84,7 @@ def assemble(
 
     course = {name: getattr(settings, name) for name in changes.COURSE_SETTINGS} | {
         "total steps": total,
-        "batches in a step"
-        if windows.source.holds_batches
-        else "batch_size x accumulation_steps": windows.items_per_step,
+        **extent,
         "precision": precision.name,
         "training data": windows.source.fingerprint(),
         "dev data": scorer and scorer.fingerprint(),
@@ -169,6 +170,14 @@ def _plan_steps(
     if settings.eval_steps is None:
         chosen["eval_steps"] = defaults.eval_steps(steps_per_epoch)
     return windows, dataclasses.replace(settings, **chosen), steps_per_epoch
+
+
+def _describe_extent(settings: TrainingSettings, windows: Windows) -> dict[str, Any]:
+    """All that decides the number of steps."""
+    source = windows.source
+    step_size = "batches in a step" if source.holds_batches else "batch_size x accumulation_steps"
+    length = {} if source.length is None else {"the length of the training data": source.length}
+    return {"epochs": settings.epochs, "max_steps": settings.max_steps, step_size: windows.items_per_step, **length}
 
 
 def _selection(settings: TrainingSettings, scorer: Scorer | None) -> Selection:

@@ -53,9 +53,12 @@ def infer(
         loss, output = call_model(model, batch.on(device))
         summed = None if loss is None else float(loss) * batch.targets if batch.targets else 0.0
         return summed, list(decode(output, batch))
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError as error:
         halves = batcher.halve(batch)
         if halves is None:
-            raise
+            raise FinetuneError(
+                f"A batch of {batch.size} ran out of device memory without gradients, and cannot be split. "
+                "Lower the batch size or --max-length, or use a smaller model."
+            ) from error
     (first_loss, first), (second_loss, second) = (infer(model, half, batcher, device, decode) for half in halves)
     return None if first_loss is None or second_loss is None else first_loss + second_loss, first + second

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,16 +60,18 @@ class Loop:
             if self._is_evaluation_due():  # the last launch paused before it
                 self._between_steps(owes_evaluation=True)
             if not self.is_finished():
-                for window in self.windows.starting_at(self.progress.step, self.settings.workers):
-                    self._take_step(window)
-                    self._between_steps()
-                    if self.is_finished():
-                        break
-            if self.selection.saved_folder is None:
+                with closing(self.windows.starting_at(self.progress.step, self.settings.workers)) as windows:
+                    for window in windows:
+                        self._take_step(window)
+                        self._between_steps()
+                        if self.is_finished():
+                            break
+            if self._lacks_final_model():
                 self._between_steps()
             assert self.selection.saved_folder is not None
             self.store.load_best(self.run.model, self.selection.saved_folder)
         finally:
+            self.run.model.eval()
             self._call("on_train_end")
 
     def is_finished(self) -> bool:
@@ -131,11 +134,15 @@ class Loop:
         if selection.is_exhausted:
             logger.info("Stopping early: %d evaluations brought no better %s.", selection.misses, selection.metric)
 
+    def _lacks_final_model(self) -> bool:
+        if self.scorer is None:
+            return self.selection.saved_step != self.progress.step
+        return self.selection.saved_folder is None
+
     def _save_last_if_needed(self) -> None:
-        if self.scorer is None and self.selection.saved_step != self.progress.step:
-            self._save_model({})
-        elif self.selection.saved_folder is None:
-            logger.warning("No evaluation gave a finite %s, so the last model is kept.", self.selection.metric)
+        if self._lacks_final_model():
+            if self.scorer is not None:
+                logger.warning("No evaluation gave a finite %s, so the last model is kept.", self.selection.metric)
             self._save_model({})
 
     def _save_model(self, scores: Scores) -> None:

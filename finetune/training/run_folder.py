@@ -83,8 +83,8 @@ class RunFolder:
             except filelock.Timeout:
                 raise FinetuneError(f"Another run is using {self.path}. Stop it, or choose another folder.") from None
         try:
-            for folder in (self.path, self.path / "checkpoints", self.path / "best"):
-                sealed.remove_partials(folder)
+            with sealed.write_errors(self.path):
+                self.remove_partials()
             yield
         finally:
             if not was_there and [path.name for path in self.path.iterdir()] == [_LOCK]:  # nothing was started
@@ -92,6 +92,10 @@ class RunFolder:
                     (self.path / _LOCK).unlink()
                     self.path.rmdir()
             lock.release()
+
+    def remove_partials(self) -> None:
+        for folder in (self.path, self.path / "checkpoints", self.path / "best"):
+            sealed.remove_partials(folder)
 
     def clear(self) -> None:
         """Remove the files that a run wrote here, and no others."""

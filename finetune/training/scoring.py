@@ -61,7 +61,7 @@ class DevScorer(Scorer):
         self._pair: Decode = (lambda output, batch: []) if evaluator.needs == "loss" else pair
         self._batch_size, self._autocast = batch_size, autocast
         self.metric, self.greater_is_better = evaluator.metric, evaluator.greater_is_better
-        self.name = type(evaluator).__name__
+        self.name = getattr(getattr(evaluator, "function", None), "__name__", type(evaluator).__name__)
         seed_all(runtime.device, "dev")
         self._items, self._holds_batches = read_all(data, "dev")
         if not self._holds_batches:

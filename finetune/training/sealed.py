@@ -85,7 +85,11 @@ def remove(path: Path) -> None:
 
 def remove_partials(folder: Path) -> None:
     for path in folder.glob(f"{_PARTIAL}*"):
-        remove(path)
+        # Not through `remove`, whose rename may need space that a full disk lacks.
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def is_partial(path: Path) -> bool:

@@ -100,10 +100,10 @@ class Step:
 
     def _accumulate_within_memory(self, window: Window, buffers_before: list[Tensor]) -> tuple[Tensor, float]:
         while True:
-            batches = self._within_limit(window.micro_batches)
             # After a failure, part of the gradient has been added, so the window starts over.
             self._model.zero_grad()
             seed_all(self._runtime.device, self._settings.seed, "step", window.step, self._runtime.rank)
+            batches = self._within_limit(window.micro_batches)  # collates again, which may draw random numbers
             try:
                 return self._accumulate(batches)
             except torch.OutOfMemoryError as error:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from finetune.errors import FinetuneError
 from finetune.model.saving import restore_weights
@@ -23,6 +23,8 @@ from finetune.training.runtime import Runtime
 from finetune.training.state_files import read_state
 
 logger = logging.getLogger("finetune")
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Store:
 
     def begin(self, saved: Saved | None, best_folder: str | None, **facts: Any) -> None:
         """The first change to the folder, once every check has passed: make it what it was at `saved`."""
-        self._runtime.on_main(lambda: self._begin(saved, best_folder, facts))
+        self._write(lambda: self._begin(saved, best_folder, facts))
 
     def best_damage(self, name: str) -> str | None:
         return self._runtime.on_main(lambda: sealed.find_damage(self._best.path / name))
@@ -63,7 +65,7 @@ class Store:
             self._push()
             return path
 
-        return self._runtime.on_main(save)
+        return self._write(save)
 
     def save_best(self, step: int, fill: Callable[[Path], None]) -> str:
         def save() -> str:
@@ -73,7 +75,7 @@ class Store:
             self._prune_best(name)
             return name
 
-        return self._runtime.on_main(save)
+        return self._write(save)
 
     def load_best(self, model: Model, name: str) -> None:
         self.load_weights(model, self._best.path / name)
@@ -81,6 +83,18 @@ class Store:
     def load_weights(self, model: Model, folder: Path) -> None:
         self._runtime.on_main(lambda: restore_weights(model, folder))
         self._runtime.share_model(model)
+
+    def _write(self, work: Callable[[], Result]) -> Result:
+        def write() -> Result:
+            try:
+                with sealed.write_errors(self.folder.path):
+                    return work()
+            except FinetuneError:
+                with suppress(OSError):
+                    self.folder.remove_partials()
+                raise
+
+        return self._runtime.on_main(write)
 
     def _open(self, stack: ExitStack) -> Saved | None:
         settings = self._settings
