@@ -1,0 +1,89 @@
+"""Resuming on the command line, from a folder or a mirror."""
+
+import os
+import shutil
+from unittest import mock
+
+import pytest
+import resumable
+import tiny
+from resumable import outcome
+from s3_server import s3_server
+
+from finetune.cli import main
+
+ONE_STEP = ("--until", "2001-01-01")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, bert_folder):
+    folder = tmp_path_factory.mktemp("home")
+    shutil.copytree(bert_folder, folder / "bert")
+    tiny.write_csv(folder / "train.csv", tiny.rows(18))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        assert train("whole") == 0
+    return outcome(home / "whole")
+
+
+@pytest.fixture(autouse=True)
+def at_home(home, monkeypatch):
+    monkeypatch.chdir(home)
+
+
+def train(output, *flags):
+    common = "--model bert --train train.csv --dev-fraction 0.34 --epochs 2 --batch-size 6 --lr 0.01"
+    return main(["train", *common.split(), "--output", str(output), *flags])
+
+
+def test_resume_needs_only_the_folder_from_any_directory_and_extends_it(tmp_path, expected, monkeypatch, capsys):
+    assert train(tmp_path / "my run", *ONE_STEP) == 75
+    assert f"finetune resume '{tmp_path}/my run'" in capsys.readouterr().err
+    (tmp_path / "my run").rename(tmp_path / "moved")
+    monkeypatch.chdir(tmp_path)
+    assert main(["resume", "moved"]) == 0
+    assert outcome(tmp_path / "moved") == expected
+
+    assert main(["resume", "moved", "--epochs", "3", *ONE_STEP]) == 75
+    assert main(["resume", "moved"]) == 0
+    assert resumable.evaluated_steps(tmp_path / "moved") == [2, 4, 6]
+
+
+def test_one_line_starts_continues_and_then_does_nothing(tmp_path, expected):
+    # Each launch does one thing: a step, or the evaluation that the launch before had no time for.
+    statuses = [train(tmp_path, "--resume", "--time-limit", "0s") for _ in range(7)]
+    assert statuses == [75] * 5 + [0, 0]
+    assert outcome(tmp_path) == expected
+
+
+def test_a_changed_flag_or_file_is_refused_and_not_remembered(tmp_path, expected, capsys):
+    folder, other = tmp_path / "run", tiny.write_csv(tmp_path / "other.csv", tiny.rows(18, seed=1))
+    train(folder, *ONE_STEP)
+    before = resumable.files(folder)
+    for name, flags in {"lr": ["--lr", "0.5"], "training data": ["--train", str(other)]}.items():
+        assert main(["resume", str(folder), *flags]) == 1
+        assert f"{name} was" in capsys.readouterr().err
+    assert resumable.files(folder) == before
+
+
+def test_resume_says_when_there_is_no_command_to_repeat(tmp_path, capsys):
+    assert main(["resume", str(tmp_path)]) == 1
+    assert "no run to resume" in capsys.readouterr().err
+    assert main(["resume", str(resumable.paused(tmp_path, 1))]) == 1
+    assert "started by a script" in capsys.readouterr().err
+
+
+def test_a_run_mirrored_to_s3_resumes_in_a_fresh_folder(tmp_path, expected, monkeypatch):
+    with s3_server() as (bucket, environment), mock.patch.dict(os.environ, environment):
+        url = f"{bucket}/tickets"
+        assert train(tmp_path / "lost", "--mirror", url, *ONE_STEP) == 75
+        shutil.rmtree(tmp_path / "lost")
+        monkeypatch.chdir(tmp_path)
+        assert main(["resume", url]) == 0
+        assert main(["resume", url, "--output", "copy"]) == 0
+    assert outcome(tmp_path / "tickets") == outcome(tmp_path / "copy") == expected
