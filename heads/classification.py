@@ -118,6 +118,10 @@ class ClassificationHead(Head):
 
     def _pool(self, features: Mapping[str, Any]) -> Tensor:
         states, layout = packed_states(features)
+        if states.shape[-1] != self._config["hidden_size"]:
+            raise ValueError(
+                f"The head's hidden_size is {self._config['hidden_size']}, but the upstream's is {states.shape[-1]}."
+            )
         return self.pooling.pool(states if self.body is None else self.body(states, layout), layout)
 
     def targets(self, features: Features | Sequence[Features]) -> Tensor | None:

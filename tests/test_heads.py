@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -142,6 +143,18 @@ def test_an_unseen_label_is_named_and_never_taken_for_another(labels, given):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         heads.ClassificationHead(SIZE, **{"labels": tiny.LABELS} | options)
+
+
+def test_states_of_another_width_are_refused(sequences):
+    with pytest.raises(ValueError, match=f"upstream's is {SIZE}"):
+        heads.ClassificationHead(2 * SIZE, 3)(arranged(sequences, "right"))
+
+
+def test_a_second_head_on_a_model_that_has_one_is_refused(tmp_path):
+    model = tiny.classifier("llama")
+    model[0] = tiny.upstream("llama", kind=transformers.AutoModelForCausalLM)
+    with pytest.raises(finetune.FinetuneError, match="base_model"):
+        finetune.Trainer(model, tiny.rows(3), output=tmp_path)
 
 
 def test_several_inputs_are_pooled_apart_and_concatenated():

@@ -189,6 +189,7 @@ def test_packed_attention_drops_out_in_training():
     assert not torch.allclose(our_states(upstream, rows)[0], our_states(upstream, rows)[0], atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("family", ["bert", "llama"])
 def test_gradient_checkpointing_gives_the_same_gradients(family):
     upstream, reference = with_reference(family)
@@ -239,6 +240,18 @@ def test_the_longest_input_defaults_to_what_the_model_takes(family, limit):
     assert upstream.max_length == len(our_states(upstream, [example])[0]) == limit
     with pytest.raises(finetune.FinetuneError, match=f"to {limit} tokens"):
         finetune.Upstream(upstream.transformer, upstream.tokenizer, max_length=limit + 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [(family, {}) for family in ("bert", "mpnet", "deberta-v2", "t5", "gpt2", "llama", "bloom", "mamba")]
+    + [("opt", {"word_embed_proj_dim": 8, "ffn_dim": 32})],
+)
+def test_the_upstream_knows_its_width_and_whether_tokens_see_later_ones(family, options):
+    upstream, reference = with_reference(family, **options)
+    first, second = plain_states(reference, [{"input_ids": [5, 6, 7]}, {"input_ids": [5, 6, 8]}])
+    assert upstream.hidden_size == first.shape[1]
+    assert upstream.is_causal == torch.equal(first[0], second[0])
 
 
 def test_a_tokenizers_lower_limit_holds():

@@ -57,12 +57,17 @@ class Upstream(nn.Module):
 
     @property
     def hidden_size(self) -> int:
-        return self.transformer.config.get_text_config().hidden_size
+        config = self.transformer.config.get_text_config()
+        return getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT projects its states at the end
 
     @property
     def is_causal(self) -> bool:
         """Whether a token sees only those before it, so that the last one alone has read the whole text."""
-        return any(getattr(module, "is_causal", False) is True for module in self._encoder.modules())
+        flags = [module.is_causal is True for module in self._encoder.modules() if hasattr(module, "is_causal")]
+        if flags or self.transformer.config.is_encoder_decoder:
+            return any(flags)
+        kind = type(self.transformer.config)  # such as BLOOM and Mamba, whose layers do not say
+        return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
 
     @property
     def collates_natively(self) -> bool:

@@ -26,6 +26,14 @@ logger = logging.getLogger("finetune")
 class Classification(FileTask):
     name = "classification"
 
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        if len(model) == 2 and type(model.upstream) is Upstream and model.upstream.has_own_head:
+            raise FinetuneError(
+                f"A {type(model.upstream.transformer).__name__} has a head already. "
+                "To put another on its body, give its .base_model to the Upstream."
+            )
+
     @classmethod
     def fits(cls, model: Model) -> bool:
         return isinstance(model.head, ClassificationHead)
