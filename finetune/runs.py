@@ -77,11 +77,12 @@ def resumed_settings(place: str, options: Mapping[str, Any]) -> RunSettings:
 
 
 def _train_here(settings: RunSettings, launched_at: float) -> Result:
-    from finetune.data.randomness import set_seed
+    from finetune.data.randomness import keeping_random_state, set_seed
     from finetune.tasks import TASKS
     from finetune.trainer import Caller, Trainer
     from finetune.training.defaults import FRESH_HEAD_LR
     from finetune.training.run_folder import RunFolder
+    from finetune.training.runtime import choose_device
 
     assert settings.train is not None and settings.output is not None
     if "WORLD_SIZE" not in os.environ:  # before the slow loading; with several processes the main one checks later
@@ -93,8 +94,9 @@ def _train_here(settings: RunSettings, launched_at: float) -> Result:
         dev_rows = task.read(settings.dev, settings, columns, labelled=True)[0]
     else:
         rows, dev_rows = _hold_out(rows, settings)
-    set_seed(settings.seed)
-    model = task.build(settings, rows)
+    with keeping_random_state(choose_device(settings.device)):
+        set_seed(settings.seed)
+        model = task.build(settings, rows)
     model.metadata = {"task": task.name, "columns": columns}
 
     options = settings.part(TrainingSettings)

@@ -46,7 +46,7 @@ class StreamSource(Source):
         self._entries: Iterator[tuple[int, Any, Position]] = iter(())
 
     def measure(self) -> None:
-        logger.info("Counting the stream's items for the schedule. Give max_steps to skip this, or if it never ends.")
+        logger.info("Counting the stream's items for the schedule. To skip this, give max_steps and no epochs.")
         self._rewind()
         self.length = sum(len(block.items) for block in self._pass(0))
 

@@ -151,7 +151,7 @@ def _plan_steps(
     parts: Parts, settings: TrainingSettings, runtime: Runtime
 ) -> tuple[Windows, TrainingSettings, int | None]:
     source = open_source(parts.data, parts.batcher, settings.seed, settings.shuffle)
-    if source.length is None and settings.max_steps is None:
+    if source.length is None and (settings.max_steps is None or settings.epochs is not None):
         source.measure()
     size = settings.batch_size or defaults.batch_size(source)
     windows = Windows(

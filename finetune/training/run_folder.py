@@ -74,7 +74,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system releases the lock when its process dies, so a dead run is no obstacle."""
-        was_there = self.path.exists()
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock = filelock.FileLock(self.path / _LOCK)
         with sealed.write_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -87,10 +87,11 @@ class RunFolder:
                 self.remove_partials()
             yield
         finally:
-            if not was_there and [path.name for path in self.path.iterdir()] == [_LOCK]:  # nothing was started
+            if made and [path.name for path in self.path.iterdir()] == [_LOCK]:  # nothing was started
                 with suppress(OSError):
                     (self.path / _LOCK).unlink()
-                    self.path.rmdir()
+                    for path in made:
+                        path.rmdir()
             lock.release()
 
     def remove_partials(self) -> None:
