@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
 import os
@@ -96,7 +97,7 @@ def _train_here(settings: RunSettings, launched_at: float) -> Result:
         rows, dev_rows = _hold_out(rows, settings)
     with keeping_random_state(choose_device(settings.device)):
         set_seed(settings.seed)
-        model = task.build(settings, rows)
+        model = task.build(_with_reachable_model(settings), rows)
     model.metadata = {"task": task.name, "columns": columns}
 
     options = settings.part(TrainingSettings)
@@ -106,6 +107,17 @@ def _train_here(settings: RunSettings, launched_at: float) -> Result:
     how_to_continue = f"To continue: finetune resume {shlex.quote(settings.output)}"
     trainer._caller = Caller(_REMEDIES, how_to_continue, _command_to_save(settings), launched_at)
     return trainer.fit()
+
+
+def _with_reachable_model(settings: RunSettings) -> RunSettings:
+    """A checkpoint holds the whole model, so a run goes on where the folder of its base model is gone."""
+    from finetune.training.checkpoints import Checkpoints
+
+    base = Path(str(settings.model))
+    if settings.continues and base.is_absolute() and not base.exists():
+        checkpoint = Checkpoints(Path(str(settings.output))).choose(None)
+        return dataclasses.replace(settings, model=str(checkpoint or base))
+    return settings
 
 
 def _hold_out(rows: list[dict[str, Any]], settings: RunSettings) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

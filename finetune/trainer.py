@@ -99,6 +99,8 @@ class Trainer:
         """
         if settings.keys() & {"epochs", "max_steps"}:
             settings = {"epochs": None, "max_steps": None} | settings
+        if settings.get("overwrite"):
+            settings = {"resume": False} | settings
         chosen = TrainingSettings.of(self._settings.part(TrainingSettings) | settings)
         interruption = Interruption(chosen, self._caller.launched_at or time.time())
         runtime = Runtime(chosen.device)

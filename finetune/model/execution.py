@@ -22,6 +22,11 @@ def first_position(encoder: Any) -> int:
     return 0 if padding_id is None else padding_id + 1
 
 
+def has_position_table(model: Any) -> bool:
+    """Rotary and relative positions have no hard end, but a learnt table has."""
+    return any(name.endswith(("position_embeddings", "embed_positions", "wpe")) for name, _ in model.named_modules())
+
+
 def run_packed(encoder: Any, inputs: TokenInputs, layout: Layout) -> Tensor:
     """One call on one row of tokens. Returns `[tokens, hidden]`."""
     row = {"position_ids": layout.positions + first_position(encoder), **inputs}

@@ -104,6 +104,8 @@ def _load(part: Any, path: Path, parts: list[Any]) -> nn.Module:
 
 
 def _restore(module: Any, path: Path) -> None:
+    if type(module) is heads.EmptyHeads:  # it has no weights, and other trainers leave its folder empty
+        return
     if isinstance(module, Upstream):
         module.reload(path)
     elif (path / storage.DESCRIPTION).exists() or not _has_own_format(module):

@@ -52,7 +52,8 @@ class Upstream(nn.Module):
         make_trainable_weights_fp32(model)
         self.has_own_head = own_head.is_present(model)
         self.max_length = self._checked_length(max_length)
-        self._packing: bool | None = None
+        self._can_pack: bool | None = None
+        self._path: str | None = None
         self.input_names = own_head.input_names(model if self.has_own_head else self._encoder)
 
     @property
@@ -142,7 +143,15 @@ class Upstream(nn.Module):
 
     def encode(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
         """Add token ids to rows with `text` (and `text_pair`) or `texts`."""
-        return tokenize_rows(self.tokenizer, rows, self.max_length)
+        examples = tokenize_rows(self.tokenizer, rows, self.max_length)
+        limit = self._positions
+        for sequence in (sequence for example in examples for sequence in collation.sequences_of(example)):
+            if len(sequence["input_ids"]) > limit and execution.has_position_table(self.transformer):
+                raise FinetuneError(
+                    f"A tokenized row has {len(sequence['input_ids'])} tokens, but this model takes {limit}. "
+                    "Tokenize with truncation=True, or pass the text."
+                )
+        return examples
 
     def collate(self, examples: Sequence[Example]) -> Features:
         """Encoded rows as one batch: packed, or padded for a model with its own head."""
@@ -150,19 +159,20 @@ class Upstream(nn.Module):
             return own_head.collate(self.transformer, examples, self._pad_id)
         return collation.collate_packed(examples, self._pad_id, self.group_cost)
 
-    def choose_path(self, allow_packing: bool = True) -> str:
-        """Decide once between packed and padded execution, and say why if it is not the fastest."""
-        if not allow_packing:
-            self._packing = False
-        elif self._packing is None:
+    def choose_path(self, allow_packing: bool | None = None) -> str:
+        """Decide between packed and padded execution, and say why if packing fails its check. None keeps the path."""
+        if allow_packing is None and self._path is not None:
+            return self._path
+        if allow_packing is not False and self._can_pack is None:
             special_ids = {self._pad_id, *getattr(self.tokenizer, "all_special_ids", ())}
             reason: str | None = "it has its own head"
             if not self.has_own_head:
                 reason = execution.enable_packing(self._encoder, self.max_length, special_ids)
             if reason:
                 logger.info("%s runs on padded batches: %s.", type(self.transformer).__name__, reason)
-            self._packing = reason is None
-        return "packed" if self._packing else "padded"
+            self._can_pack = reason is None
+        self._path = "packed" if allow_packing is not False and self._can_pack else "padded"
+        return self._path
 
     def _added_weights(self) -> dict[str, Tensor]:
         """What a subclass holds beside the transformer."""
@@ -196,9 +206,13 @@ class Upstream(nn.Module):
         )
         return next((candidate for candidate in candidates if candidate is not None), 0)
 
-    def _checked_length(self, wanted: int | None) -> int:
+    @property
+    def _positions(self) -> int:
         positions = getattr(self.transformer.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
-        limit = positions - execution.first_position(self.transformer.base_model) if positions > 0 else _UNLIMITED
+        return positions - execution.first_position(self.transformer.base_model) if positions > 0 else _UNLIMITED
+
+    def _checked_length(self, wanted: int | None) -> int:
+        limit = self._positions
         if wanted is None:
             wanted = min(limit, getattr(self.tokenizer, "model_max_length", _UNLIMITED))
             return int(wanted) if wanted < _UNLIMITED else _FALLBACK_LENGTH

@@ -122,10 +122,10 @@ class Classification(FileTask):
     def decoded_pairs(self, output: Any, batch: MicroBatch) -> list[tuple[Any, Any]]:
         head = self.model.head
         targets = head.targets(batch.features)
-        if targets is None:
-            raise FinetuneError("The rows to score have no labels. Give each a 'label'.")
+        if targets is None or (targets < 0).any():
+            raise FinetuneError("Some rows to score have no label. Remove them, or give each a 'label'.")
         pairs = zip(output.argmax(-1).tolist(), targets.tolist(), strict=True)
-        return [(head.labels[predicted], head.labels[target] if target >= 0 else None) for predicted, target in pairs]
+        return [(head.labels[predicted], head.labels[target]) for predicted, target in pairs]
 
     def predictions(
         self, output: Any, batch: MicroBatch, top_k: int | None = None, probabilities: bool = False, **options: Any

@@ -198,6 +198,7 @@ def _describe_model(model: Model) -> dict[str, Any]:
         "modules": [type(module).__name__ for module in model],
         "trained weights": f"{sum(map(math.prod, trained))} in {len(trained)} tensors, digest {digest(trained)}",
         "head": flatten(getattr(model.head, "get_config", dict)())[0],
+        "dropout": sorted({module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)}),
         "max_length": getattr(model.upstream, "max_length", None),
     }
 
