@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from finetune.model.dropout import dropout
 from heads.layout import Layout, LengthGroup
 
 IMPLEMENTATION = "finetune_packed"
@@ -47,18 +48,33 @@ def packed_attention(
     for group in packed_layout.groups:
         queries, keys, values = (group.take(states).transpose(1, 2) for states in by_token)
         allowed = _allowed(group, causal, options.get("sliding_window"))
-        block = functional.scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            attn_mask=allowed,
-            dropout_p=options.get("dropout", 0.0),
-            is_causal=causal and allowed is None,
-            scale=options.get("scaling"),
-            enable_gqa=key.shape[1] != query.shape[1],
-        )
+        block = _attend(queries, keys, values, allowed, causal, options.get("dropout", 0.0), options.get("scaling"))
         blocks.append(block.transpose(1, 2))
     return packed_layout.ungroup(blocks)[None], None
+
+
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    allowed: Tensor | None,
+    causal: bool,
+    rate: float,
+    scale: float | None,
+) -> Tensor:
+    causal = causal and allowed is None
+    is_grouped = keys.shape[1] != queries.shape[1]
+    if not rate or is_grouped or queries.device.type != "cpu" or queries.dtype != torch.float32:
+        return functional.scaled_dot_product_attention(
+            queries, keys, values, allowed, rate, is_causal=causal, scale=scale, enable_gqa=is_grouped
+        )
+    # With dropout, torch has no fused kernel for a CPU and does this too, with its slow masks.
+    scores = queries * (queries.shape[-1] ** -0.5 if scale is None else scale) @ keys.transpose(2, 3)
+    if causal:
+        allowed = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
+    if allowed is not None:
+        scores = scores + torch.where(allowed, 0.0, -torch.inf)
+    return dropout(scores.softmax(-1), rate) @ values
 
 
 def _allowed(group: LengthGroup, causal: bool, window: int | None) -> Tensor | None:

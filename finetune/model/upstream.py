@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from finetune.errors import FinetuneError
 from finetune.model import collation, execution, own_head, pretrained
 from finetune.model.collation import Example
+from finetune.model.dropout import use_cheap_dropout
 from finetune.model.folders import known_parts, module_folders, storage_errors
 from finetune.model.tokenization import tokenize_rows
 from heads import storage
@@ -170,6 +171,8 @@ class Upstream(nn.Module):
                 reason = execution.enable_packing(self._encoder, self.max_length, special_ids)
             if reason:
                 logger.info("%s runs on padded batches: %s.", type(self.transformer).__name__, reason)
+            else:
+                use_cheap_dropout(self._encoder)
             self._can_pack = reason is None
         self._path = "packed" if allow_packing is not False and self._can_pack else "padded"
         return self._path
