@@ -32,6 +32,10 @@ class Evaluator(ABC):
     def evaluate(self, predictions: Sequence, references: Sequence) -> Mapping[str, Any]:
         """Return scores (scalars) and details (other JSON values) by name. The trainer adds `loss`."""
 
+    def scores_of_loss(self, loss: float) -> Mapping[str, float]:
+        """Scores that follow from the mean loss over all targets, such as perplexity."""
+        return {}
+
 
 def is_greater_better(name: str) -> bool:
     """Tell a score's direction from the words of its name."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from finetune.errors import FinetuneError, Paused
 from finetune.flags import Parser, add_flags, read_config
-from finetune.settings import JobSettings, ReadingSettings, RunSettings, TrainingSettings
+from finetune.settings import JobSettings, ReadingSettings, RunSettings, TaskSettings, TrainingSettings
 from finetune.times import LAUNCHED_AT
 from finetune.tracking.logs import run_log
 
@@ -56,20 +56,24 @@ def _parser() -> Parser:
     resume.add_argument("folder", metavar="DIR", help="the run's folder, or the URL of its mirror")
     for each in (train, resume):
         each.add_argument("--config", metavar="FILE", help="a TOML file of options; flags take precedence")
-        add_flags(each, JobSettings, ReadingSettings, TrainingSettings)
+        add_flags(each, JobSettings, ReadingSettings, TaskSettings, TrainingSettings)
 
     evaluate = command("evaluate", "score a saved model on a labelled file", "DIR FILE")
     evaluate.add_argument("--json", action="store_true", help="print one flat JSON object of scores")
     evaluate.add_argument(
         "--details", action="store_true", help="add each class's scores; in JSON, the confusion matrix too"
     )
+    evaluate.add_argument(
+        "--save-predictions", metavar="FILE", help="write each prediction and reference as JSON Lines"
+    )
     predict = command("predict", "print a JSON line for each row of a file", "DIR FILE")
     predict.add_argument("--top-k", type=int, metavar="K", help="add the K likeliest labels")
     predict.add_argument("--probabilities", action="store_true", help="add every label's probability")
+    predict.add_argument("--max-new-tokens", type=int, metavar="N", help="tokens in the longest generated text")
     for each in (evaluate, predict):
         each.add_argument("folder", metavar="DIR", help="a run's folder or a saved model")
-        each.add_argument("file", metavar="FILE", help="CSV, TSV or JSON Lines")
-        each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time (default: 32)")
+        each.add_argument("file", metavar="FILE", help="a file like the training file")
+        each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time")
         each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
         add_flags(each, ReadingSettings)
     return parser
@@ -84,7 +88,7 @@ def _train(options: dict[str, Any], launched_at: float | None) -> None:
     settings = RunSettings.of(options) if folder is None else runs.resumed_settings(folder, options)
     result = runs.run(settings, launched_at)
     if _is_main_process():
-        _print_scores(result.scores)
+        _print_scores(result.scores | {f"test/{name}": value for name, value in result.test_scores.items()})
 
 
 def _evaluate(options: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -16,3 +16,5 @@ class Result:
     steps: int
     skipped_steps: int
     stopped_early: bool
+    test_scores: dict[str, float] = field(default_factory=dict)
+    """Its scores on the test file, if one was given."""

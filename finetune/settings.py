@@ -63,6 +63,18 @@ class Settings:
 
 
 Scheduler = Literal["warmuplinear", "constantlr", "warmupconstant", "warmupcosine", "warmupcosinewithhardrestarts"]
+TaskName = Literal[
+    "classification",
+    "multilabel",
+    "regression",
+    "tagging",
+    "qa",
+    "similarity",
+    "ranking",
+    "causal-lm",
+    "masked-lm",
+    "seq2seq",
+]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -145,6 +157,11 @@ class ReadingSettings(Settings):
         None, "the text's column, or a pair's two, by name or number", metavar="C"
     )
     label_column: str | None = option(None, "the label's column, by name or number", metavar="C")
+    label_columns: tuple[str, ...] | None = option(None, "multilabel: a 0/1 column for each label", metavar="C")
+    label_names: str | None = option(
+        None, "a file with a name on each line, for labels given as ids from 0", metavar="FILE"
+    )
+    label_separator: str | None = option(None, "multilabel: the character between a row's labels", metavar="CHAR")
     header: bool | None = option(None, "whether the first row names the columns; by default judged from it")
     delimiter: str | None = option(
         None, "the character between fields; by default judged from the file", metavar="CHAR"
@@ -157,22 +174,42 @@ class JobSettings(Settings):
     """Model and data"""
 
     model: str | None = option(None, "a name on huggingface.co, a model's folder or an earlier run", metavar="M")
-    train: str | None = option(None, "the training file: CSV, TSV or JSON Lines", metavar="FILE")
-    dev: str | None = option(None, "the file that picks the best model; by default a part of --train", metavar="FILE")
+    train: str | None = option(None, "the training file", metavar="FILE")
+    dev: tuple[str, ...] | None = option(
+        None, "files to score; the first picks the best model. By default a part of --train", metavar="FILE"
+    )
+    test: str | None = option(None, "a file on which the best model is scored once, at the end", metavar="FILE")
     output: str | None = option(None, "the run's folder", metavar="DIR")
-    task: Literal["classification"] = option("classification", "what the model learns")
+    task: TaskName | None = option(None, "what the model learns; by default judged from the training file")
     group_column: str | None = option(None, "rows that share this column stay on one side of the hold-out", metavar="C")
     dev_fraction: float | None = option(None, "share of --train to hold out; 0 trains on all of it", least=0, below=1)
-    max_length: int | None = option(None, "cut texts at N tokens; by default what the model takes", least=1)
-    pooling: Literal["mean", "first", "last", "max", "attention"] | None = option(None, "by default by model and data")
-    body: Literal["linear", "feedforward", "lstm", "gru", "cnn"] = option("linear", "the head's layers")
-    class_weights: Literal["none", "balanced"] = option("none", "balanced weighs each class inversely to its size")
-    label_smoothing: float = option(0.0, "share of each target that is spread over all classes", least=0, below=1)
+    max_length: int | None = option(None, "tokens in one sequence; by default what the model takes", least=1)
     processes: int = option(1, "start N processes on this machine, one for each GPU", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(TrainingSettings, ReadingSettings, JobSettings):
+class TaskSettings(Settings):
+    """For some tasks"""
+
+    pooling: Literal["mean", "first", "last", "max", "attention"] | None = option(None, "by default by model and data")
+    body: Literal["linear", "pooler", "feedforward", "lstm", "gru", "cnn"] | None = option(None, "the head's layers")
+    class_weights: Literal["none", "balanced"] = option("none", "balanced weighs each class inversely to its size")
+    label_smoothing: float = option(0.0, "share of each target that is spread over all classes", least=0, below=1)
+    windows: bool = option(False, "read a long text in overlapping windows and pool them, in place of cutting it")
+    window_overlap: int | None = option(None, "tokens that two windows share; by default a quarter of one", least=0)
+    crf: bool = option(False, "tagging: score whole tag sequences with a CRF")
+    max_answer_length: int = option(30, "qa: tokens in the longest answer", least=1)
+    ranking_loss: Literal["pointwise", "pairwise", "listwise"] | None = option(None, "ranking: the loss")
+    group_size: int = option(
+        16, "ranking: a query with more candidates trains on a fresh sample of N each epoch", least=2
+    )
+    mask_rate: float = option(0.15, "masked-lm: share of the tokens to predict", above=0, most=1)
+    max_new_tokens: int | None = option(None, "causal-lm, seq2seq: tokens in the longest generated text", least=1)
+    beams: int = option(1, "seq2seq: beams in generation", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(TrainingSettings, TaskSettings, ReadingSettings, JobSettings):
     """All options of `finetune train`."""
 
 

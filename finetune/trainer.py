@@ -13,8 +13,6 @@ from typing import Any
 
 import transformers
 
-from evaluators import Evaluator
-from evaluators.functions import as_evaluator
 from finetune.data.batching import Batcher
 from finetune.data.randomness import keeping_random_state
 from finetune.data.streams import rewinding
@@ -36,7 +34,7 @@ from finetune.training.optimization import OptimizerChoice
 from finetune.training.precision import Precision
 from finetune.training.run_folder import LOG
 from finetune.training.runtime import Runtime
-from finetune.training.scoring import DevScorer, Scorer, Scores, numbers_of
+from finetune.training.scoring import DevScorer, Scorer, Scores, by_prefix, numbers_of
 from finetune.training.store import Saved, Store
 
 logger = logging.getLogger("finetune")
@@ -59,7 +57,8 @@ class Trainer:
     """Trains `model`, a `Model` or a transformers model with its own head. `settings` are the training options.
 
     The data is a list, a torch data set or a `datasets` one. `evaluator` is an `Evaluator`, a function of
-    `(predictions, references)` or a `compute_metrics` function. `optimizer` is one, or makes one from parameter groups.
+    `(predictions, references)` or a `compute_metrics` function. Several dev sets or evaluators come as a dictionary,
+    whose names prefix their scores; the first decides. `optimizer` is one, or makes one from parameter groups.
     """
 
     def __init__(
@@ -69,7 +68,7 @@ class Trainer:
         dev_data: Any = None,
         *,
         output: str | os.PathLike[str],
-        evaluator: Evaluator | Callable[..., Any] | None = None,
+        evaluator: Any = None,
         collate_fn: Callable[[Any], Any] | None = None,
         tokenizer: Any = None,
         optimizer: OptimizerChoice = None,
@@ -82,12 +81,15 @@ class Trainer:
         self._train_data, self._dev_data = train_data, dev_data
         self._collate_fn, self._optimizer, self._callbacks = collate_fn, optimizer, list(callbacks)
         self._task = task_of(self.model)
-        self._batcher = Batcher(self.model, self._task.encode, collate_fn)
+        self._batcher = Batcher(
+            self.model, self._task.encode, collate_fn, self._task.vary if self._task.varies_examples else None
+        )
         self._caller = Caller()
         self._has_trained = False
         if evaluator is not None and dev_data is None:
             raise FinetuneError("An evaluator needs data to score. Pass dev_data=.")
-        self._evaluator = self._task.default_evaluator() if evaluator is None else as_evaluator(evaluator)
+        self._evaluator = evaluator
+        self._evaluators = self._task.evaluators(evaluator)
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise FinetuneError(f"A callback is an instance of a subclass of finetune.Callback; got {callback!r}.")
@@ -165,26 +167,28 @@ class Trainer:
         logger.info("Done. %s holds the model of step %d%s.%s", self._output, selection.saved_step, scores, skipped)
 
     def _parts(self, settings: TrainingSettings, runtime: Runtime) -> Parts:
+        task_callbacks = (
+            [] if self._dev_data is None else self._task.callbacks(next(iter(by_prefix(self._dev_data).values())))
+        )
         return Parts(
             self.model,
             self._train_data,
             self._batcher,
+            self._task.rules(),
             lambda batch_size, precision: self._scorer(runtime, batch_size, precision),
             self._optimizer,
-            [Console(settings.patience), MetricsFile(), *self._callbacks],
+            [Console(settings.patience), MetricsFile(), *task_callbacks, *self._callbacks],
             self._caller.how_to_continue,
         )
 
     def _scorer(self, runtime: Runtime, batch_size: int, precision: Precision) -> Scorer | None:
         if self._dev_data is None:
             return None
-        pair = self._task.pairs_for(self._evaluator)
-        return DevScorer(
-            self.model, self._dev_data, self._evaluator, self._batcher, pair, runtime, batch_size, precision.autocast
-        )
+        parts = self.model, by_prefix(self._dev_data), self._evaluators, self._batcher, self._task, runtime
+        return DevScorer(*parts, batch_size, precision.autocast, calibrates=True)
 
     def _predictor(self) -> Predictor:
-        size = self._settings.eval_batch_size or self._settings.batch_size or 32
+        size = self._settings.eval_batch_size or self._settings.batch_size
         return Predictor(self.model, batch_size=size, collate_fn=self._collate_fn)
 
     def _result(self, loop: Loop) -> Result:

@@ -14,7 +14,7 @@ from heads.bodies import ConvolutionalBody, RecurrentBody
 from heads.layout import IGNORED_LABEL, Features, find_labels, packed_states
 from heads.pooling import Pooling
 
-BODIES = ("linear", "feedforward", "lstm", "gru", "cnn")
+BODIES = ("linear", "pooler", "feedforward", "lstm", "gru", "cnn")
 
 Label = str | int
 
@@ -73,6 +73,7 @@ class ClassificationHead(Head):
         self.pooling = Pooling(pooling, width)
         self.dropout = nn.Dropout(dropout)
         self._pooled_size = width * inputs
+        self.pooler = nn.Linear(self._pooled_size, self._pooled_size) if body == "pooler" else None
         self.dense = nn.Linear(self._pooled_size, body_size) if body == "feedforward" else None
         self.classifier = nn.Linear(self._pooled_size if self.dense is None else body_size, len(self.labels))
         weights = None if self.class_weights is None else torch.tensor(self.class_weights)
@@ -83,6 +84,8 @@ class ClassificationHead(Head):
         pooled = torch.cat([self._pool(part) for part in parts], -1)
         targets = self.targets(features)
         pooled = pooled.reshape(-1, self._pooled_size)
+        if self.pooler is not None:
+            pooled = self.pooler(pooled).tanh()
         if self.dense is not None:
             pooled = functional.gelu(self.dense(self.dropout(pooled)))
         logits = self.classifier(self.dropout(pooled)).float()
@@ -99,6 +102,10 @@ class ClassificationHead(Head):
         ids = targets[targets != IGNORED_LABEL].tolist()
         # A weighted cross-entropy divides by the sum of its targets' weights.
         return len(ids) if self.class_weights is None else sum(self.class_weights[i] for i in ids)
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        """Those that train at the body's learning rate."""
+        return [] if self.pooler is None else list(self.pooler.parameters())
 
     def label_id(self, label: Any) -> int:
         """The row of a label, given by name or, unless the names are numbers themselves, by number."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from torch.utils.data import default_collate
 
 from finetune.data import classic_batches
+from finetune.data.digest import digest
+from finetune.data.randomness import derive_seed
 from finetune.model import own_head
 from finetune.model.collation import collate_padded, count_tokens, to_device
 from finetune.model.sequential import Model, view_for
@@ -18,6 +21,7 @@ from heads import EmptyHeads
 from heads.layout import Layout, group_by_length
 
 Encode = Callable[[Sequence[Any]], list[Any]]
+Vary = Callable[[Any, random.Random, bool], Any]
 
 
 @dataclass
@@ -35,7 +39,10 @@ class MicroBatch:
 class Batcher:
     """Encodes and collates for one model. With a user's `collate_fn`, the rows go to that as they are."""
 
-    def __init__(self, model: Model, encode: Encode, collate_fn: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, model: Model, encode: Encode, collate_fn: Callable[[Any], Any] | None = None, vary: Vary | None = None
+    ) -> None:
+        self._vary = None if collate_fn else vary
         self._model = model
         self._encode = encode
         self._collate_fn = collate_fn
@@ -54,6 +61,16 @@ class Batcher:
     def encode(self, rows: Sequence[Any]) -> list[Any]:
         return list(rows) if self._collate_fn else self._encode(rows)
 
+    def varied(self, examples: list[Any], *place: object) -> list[Any]:
+        """With their random choices for this place in training, or without one for scoring.
+
+        An example's choices follow from its content, so that no split of a batch changes them.
+        """
+        if self._vary is None:
+            return examples
+        generators = (random.Random(derive_seed(*place, digest([example]))) for example in examples)
+        return [self._vary(each, generator, bool(place)) for each, generator in zip(examples, generators, strict=True)]
+
     def micro_batches(self, examples: list[Any]) -> list[MicroBatch]:
         """One micro-batch, or several of like length where that saves padding and changes nothing."""
         lengths = token_counts(examples) if self._cuts_by_length else None
@@ -65,10 +82,10 @@ class Batcher:
     def collate(self, examples: list[Any]) -> MicroBatch:
         return self._micro_batch(self._collated(examples), examples)
 
-    def ready(self, batch: Any) -> MicroBatch:
+    def ready(self, batch: Any, *place: object) -> MicroBatch:
         """An item of a data set whose items are whole batches."""
         if isinstance(batch, list) and classic_batches.is_whole_batch(batch):
-            return self.collate(self.encode(batch))
+            return self.collate(self.varied(self.encode(batch), *place))
         return self._micro_batch(batch, None)
 
     def halve(self, batch: MicroBatch) -> list[MicroBatch] | None:

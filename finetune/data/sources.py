@@ -33,6 +33,9 @@ class IndexedSource(Source):
         self.holds_batches = is_whole_batch(self._item(0, 0))
         if isinstance(data, list | tuple) and not self.holds_batches:
             self._data, self.is_encoded = batcher.encode(data), True
+            self.length = len(self._data)
+            if not self.length:
+                raise FinetuneError("No training row has anything to learn from. Check the rows and --max-length.")
             report_truncation(count_truncated(self._data), self.length, "training")
 
     def fingerprint(self) -> str:

@@ -71,13 +71,14 @@ class Windows(Dataset):
             items = self.source.fetch(draw, slots)
             seed_host(self.seed, "collate", step, slots.start)
             if self.source.holds_batches:
-                batches.append(self.batcher.ready(items[0]))
+                batches.append(self.batcher.ready(items[0], self.seed, draw.epoch))
                 truncated += count_truncated(batches[-1].examples or [])
                 continue
             if not self.source.is_encoded:
                 items = self.batcher.encode(items)
                 truncated += count_truncated(items)
-            batches += self.batcher.micro_batches(items)
+            if items:
+                batches += self.batcher.micro_batches(self.batcher.varied(items, self.seed, draw.epoch))
         return Window(step, draw.epoch, draw.ids, draw.after, batches, truncated)
 
     def _own_slots(self, count: int) -> list[range]:

@@ -15,7 +15,7 @@ Example = Mapping[str, Any]
 
 _TOKEN_KEYS = ("input_ids", "token_type_ids", "position_ids")
 _LABEL_ALIASES = ("label", "label_ids")
-_NOT_COLLATED = ("text", "text_pair", "texts", "inputs", "attention_mask", "truncated", "layout")
+_NOT_COLLATED = ("text", "text_pair", "texts", "inputs", "attention_mask", "truncated", "layout", "for_decoding")
 
 
 def has_several_inputs(example: Example) -> bool:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -46,6 +46,19 @@ def load_base_model(name: str) -> Any:
         has_encoder_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         factory = transformers.AutoModelForTextEncoding if has_encoder_class else transformers.AutoModel
     return _load(factory, name, trust_remote_code=False)
+
+
+def architecture_of(name: str) -> Literal["encoder", "decoder", "encoder-decoder"]:
+    with _loading("model", name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.is_encoder_decoder:
+        return "encoder-decoder"
+    return "decoder" if is_decoder_kind(config) else "encoder"
+
+
+def is_decoder_kind(config: Any) -> bool:
+    kind = type(config)
+    return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 
 def load_saved_model(folder: Path, class_name: str, classes: Mapping[str, Any]) -> Any:

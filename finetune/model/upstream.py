@@ -40,7 +40,7 @@ class Upstream(nn.Module):
     def __init__(self, model: Any, tokenizer: Any = None, *, max_length: int | None = None) -> None:
         super().__init__()
         if isinstance(model, str | os.PathLike):
-            name = _pretrained_location(os.fspath(model))
+            name = pretrained_location(os.fspath(model))
             model = pretrained.load_base_model(name)
             tokenizer = name if tokenizer is None else tokenizer
         elif not isinstance(model, transformers.PreTrainedModel):
@@ -68,8 +68,7 @@ class Upstream(nn.Module):
         flags = [module.is_causal is True for module in self._encoder.modules() if hasattr(module, "is_causal")]
         if flags or self.transformer.config.is_encoder_decoder:
             return any(flags)
-        kind = type(self.transformer.config)  # such as BLOOM and Mamba, whose layers do not say
-        return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        return pretrained.is_decoder_kind(self.transformer.config)  # such as BLOOM and Mamba, whose layers do not say
 
     @property
     def collates_natively(self) -> bool:
@@ -120,7 +119,7 @@ class Upstream(nn.Module):
     @classmethod
     def load(cls, folder: storage.PathLike, parts: Iterable[Any] = ()) -> Self:
         """Open a saved upstream as it was, with its own head if it had one."""
-        folder = Path(_pretrained_location(os.fspath(folder), verify=False))
+        folder = Path(pretrained_location(os.fspath(folder), verify=False))
         with storage_errors():
             config = storage.verified_config(folder)
         model = pretrained.load_saved_model(folder, config["transformer_class"], known_parts(parts))
@@ -235,7 +234,7 @@ def make_trainable_weights_fp32(module: nn.Module) -> None:
             tensor.data = tensor.data.float()
 
 
-def _pretrained_location(name: str, verify: bool = True) -> str:
+def pretrained_location(name: str, verify: bool = True) -> str:
     """The first module's folder if `name` is a run or a saved model; otherwise `name`."""
     with storage_errors():
         folders = module_folders(Path(name))

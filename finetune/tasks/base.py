@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -9,24 +10,43 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from evaluators import Evaluator, LossEvaluator
+from evaluators.functions import as_evaluator
 from finetune.data.batching import MicroBatch
+from finetune.data.holdout import hold_out
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
 from finetune.settings import ReadingSettings, RunSettings
+from finetune.tasks.sample import Sample
+from finetune.training.callbacks import Callback
+from finetune.training.defaults import Rules
 from finetune.training.inference import Decode
+from finetune.training.scoring import Pairs, by_prefix
+from heads import EmptyHeads
 from heads.layout import find_labels
 
 Rows = list[dict[str, Any]]
 
 
 class Task:
-    """Turns rows into examples for one model, and its outputs into small records."""
+    """Turns rows into examples for one model, and its outputs into small records.
+
+    An example is a dictionary that `Upstream.collate` takes. What only decoding needs, such as character offsets,
+    goes under its key `for_decoding`, which is not collated.
+    """
+
+    varies_examples = False
+    """Whether `vary` does anything."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
 
+    def rules(self) -> Rules:
+        """For the settings that the user leaves open."""
+        return Rules(head_lr=None) if isinstance(self.model.head, EmptyHeads) else Rules()
+
     def encode(self, rows: Sequence[Any]) -> list[Any]:
+        """Examples for training and scoring. A row may give several."""
         upstream = self.model.upstream
         if not isinstance(upstream, Upstream) or not upstream.collates_natively:
             return list(rows)
@@ -37,26 +57,62 @@ class Task:
                 )
         return upstream.encode(rows)
 
+    def vary(self, example: Any, generator: random.Random, training: bool) -> Any:
+        """A copy with this draw's random choices. The generator is fresh each epoch, and fixed for scoring."""
+        return example
+
     def default_evaluator(self) -> Evaluator:
         return LossEvaluator()
+
+    def evaluators(self, given: Any) -> dict[str, Evaluator]:
+        """By the prefix of their scores."""
+        chosen = by_prefix(self.default_evaluator() if given is None else given)
+        return {prefix: as_evaluator(each) for prefix, each in chosen.items()}
+
+    def callbacks(self, dev_data: Any) -> list[Callback]:
+        """What this task adds to a run that has dev data."""
+        return []
 
     def pairs_for(self, evaluator: Evaluator) -> Decode:
         """How a batch's output becomes the (prediction, reference) of each example that `evaluator` asks for."""
         return self.raw_pairs if evaluator.needs == "outputs" else self.decoded_pairs
 
-    def raw_pairs(self, output: Any, batch: MicroBatch) -> list[tuple[Any, Any]]:
+    def raw_pairs(self, output: Any, batch: MicroBatch) -> Pairs:
         features = batch.features if isinstance(batch.features, Mapping) else batch.features[0]
         labels = find_labels(features) if isinstance(features, Mapping) else None
         if labels is None and isinstance(features, Mapping) and "start_positions" in features:
             labels = features["start_positions"], features["end_positions"]
         return list(zip(by_example(output, batch.size), by_example(labels, batch.size), strict=True))
 
-    def decoded_pairs(self, output: Any, batch: MicroBatch) -> list[tuple[Any, Any]]:
+    def decoded_pairs(self, output: Any, batch: MicroBatch) -> Pairs:
         return self.raw_pairs(output, batch)
+
+    def calibrate(self, pairs: Pairs) -> None:
+        """Choose what depends on the whole dev set, such as a threshold, and keep it in a buffer of the head."""
+
+    def finish(self, pairs: Pairs) -> Pairs:
+        """The decoded pairs of a whole set, as evaluators get them."""
+        return pairs
+
+    def encode_inputs(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
+        """Exactly one example for each thing to predict. `options` are those of `predictions`."""
+        return self.encode([self.as_row(item) for item in inputs])
+
+    def as_row(self, item: Any) -> Any:
+        """A text, a pair of texts or a row, as a row without labels."""
+        if isinstance(item, Mapping):
+            return {key: value for key, value in item.items() if key not in ("label", "labels")}
+        trained_on = len(self.model.metadata.get("columns", {}).get("text", ()))
+        texts = texts_of(item, [trained_on] if trained_on else [1, 2])
+        return dict(zip(("text", "text_pair"), texts, strict=False))
+
+    def predict_batch(self, batch: MicroBatch, **options: Any) -> list[Any] | None:
+        """Records that need no forward pass of ours, such as generated texts. None asks for one, and `predictions`."""
+        return None
 
     def predictions(self, output: Any, batch: MicroBatch, **options: Any) -> list[Any]:
         if options:
-            raise FinetuneError(f"This model's head has no use for {', '.join(options)}.")
+            raise FinetuneError(f"This model has no use for the option {', '.join(options)}.")
         return by_example(output, batch.size)
 
 
@@ -65,9 +121,18 @@ class FileTask(Task, ABC):
 
     name: ClassVar[str]
 
+    options: ClassVar[tuple[str, ...]] = ()
+    """The fields of `TaskSettings` that it reads. Giving any other is an error."""
+
     @classmethod
     @abstractmethod
-    def fits(cls, model: Model) -> bool: ...
+    def fits(cls, model: Model) -> bool:
+        """Whether a model that was built from parts is one for this task."""
+
+    @classmethod
+    def recognise(cls, sample: Sample) -> str | None:
+        """What in the training file leaves no doubt that it is for this task, such as "its labels are lists"."""
+        return None
 
     @classmethod
     @abstractmethod
@@ -75,9 +140,29 @@ class FileTask(Task, ABC):
         """The rows of a file, and what was decided about it. `known` is what was decided for the training file."""
 
     @classmethod
+    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
+        """What the hold-out goes by: a `label` to stratify; `text`, `text_pair` and `group` to keep together."""
+        return dict(row)
+
+    @classmethod
+    def hold_out(cls, rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
+        keys = [cls.split_key(row) | {"row": row} for row in rows]
+        kept, held = hold_out(keys, fraction=fraction, seed=seed)
+        return [key["row"] for key in kept], [key["row"] for key in held]
+
+    @classmethod
     @abstractmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
-        """The default model for these training rows."""
+        """The default model for these rows: those of the training file, before any hold-out."""
+
+
+def texts_of(item: Any, counts: Sequence[int]) -> list[str]:
+    """A text or several, of which the model takes one of `counts`."""
+    texts = [item] if isinstance(item, str) else list(item) if isinstance(item, list | tuple) else []
+    if len(texts) not in counts:
+        wanted = " or ".join("a text" if count == 1 else f"{count} texts" for count in counts)
+        raise FinetuneError(f"This model takes {wanted} for each prediction; got {item!r:.80}.")
+    return texts
 
 
 def by_example(value: Any, size: int) -> list[Any]:

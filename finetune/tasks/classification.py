@@ -11,13 +11,13 @@ from typing import Any
 from evaluators import ClassificationEvaluator, Evaluator
 from finetune.data.batching import MicroBatch
 from finetune.data.columns import Columns, find_columns, labelled_rows, text_rows
-from finetune.data.tables import read_table
 from finetune.errors import FinetuneError
 from finetune.model.collation import sequences_of
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
 from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import FileTask, Rows
+from finetune.tasks.base import FileTask, Rows, texts_of
+from finetune.tasks.sample import open_table
 from heads import ClassificationHead
 
 logger = logging.getLogger("finetune")
@@ -25,6 +25,7 @@ logger = logging.getLogger("finetune")
 
 class Classification(FileTask):
     name = "classification"
+    options = ("pooling", "body", "class_weights", "label_smoothing")
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -41,14 +42,7 @@ class Classification(FileTask):
     @classmethod
     def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
         remembered = Columns(tuple(known["text"]), known["label"]) if known else None
-        names = [*(settings.text_column or ()), settings.label_column, *known.get("text", ()), known.get("label")]
-        table = read_table(
-            path,
-            header=settings.header,
-            delimiter=settings.delimiter,
-            encoding=settings.encoding,
-            known_columns=[name for name in names if name and not name.isdigit()],
-        )
+        table = open_table(path, settings, *known.get("text", ()), known.get("label"))
         columns = find_columns(
             table,
             text=settings.text_column,
@@ -78,14 +72,21 @@ class Classification(FileTask):
         upstream = Upstream(settings.model, max_length=settings.max_length)
         labels = sorted(counts)
         balanced = [len(rows) / (len(labels) * counts[label]) for label in labels]
+        # On pairs BERT's own head does better than the mean: its pooler was pretrained to compare two texts.
+        has_pooler = upstream.transformer.config.model_type == "bert" and upstream.transformer.pooler is not None
+        body = settings.body or (
+            "pooler" if has_pooler and "text_pair" in rows[0] and not settings.pooling else "linear"
+        )
         head = ClassificationHead(
             upstream.hidden_size,
             labels,
-            pooling=settings.pooling or ("last" if upstream.is_causal else "mean"),
-            body=settings.body,
+            pooling=settings.pooling or ("last" if upstream.is_causal else "first" if body == "pooler" else "mean"),
+            body=body,
             class_weights=balanced if settings.class_weights == "balanced" else None,
             label_smoothing=settings.label_smoothing,
         )
+        if body == "pooler" and has_pooler and head.pooler is not None:
+            head.pooler.load_state_dict(upstream.transformer.pooler.dense.state_dict())
         return Model(upstream, head)
 
     def encode(self, rows: Sequence[Any]) -> list[Any]:
@@ -115,6 +116,10 @@ class Classification(FileTask):
                 example[key] = head.label_id(example[key])
             except ValueError as error:
                 raise ValueError(f"{error}. Correct or remove the row, or train with that label") from None
+
+    def as_row(self, item: Any) -> Any:
+        inputs = self.model.head.get_config()["inputs"]
+        return super().as_row(item) if inputs == 1 or isinstance(item, Mapping) else {"texts": texts_of(item, [inputs])}
 
     def default_evaluator(self) -> Evaluator:
         return ClassificationEvaluator()

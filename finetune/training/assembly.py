@@ -46,6 +46,7 @@ class Parts:
     model: Model
     data: Any
     batcher: Batcher
+    rules: defaults.Rules
     make_scorer: Callable[[int, Precision], Scorer | None]  # given the batch size
     optimizer: OptimizerChoice
     callbacks: Sequence[Callback]
@@ -66,7 +67,7 @@ def assemble(
         settings = defaults.as_in_checkpoint(settings, state["settings"], rates=parts.optimizer is None)
         progress.load_state_dict(state["progress"])
     if parts.optimizer is None:
-        settings = defaults.with_rates(settings, model)
+        settings = defaults.with_rates(settings, model, parts.rules)
     elif settings.head_lr is None:
         settings = dataclasses.replace(settings, head_lr=settings.lr)
 
@@ -153,7 +154,7 @@ def _plan_steps(
     source = open_source(parts.data, parts.batcher, settings.seed, settings.shuffle)
     if source.length is None and (settings.max_steps is None or settings.epochs is not None):
         source.measure()
-    size = settings.batch_size or defaults.batch_size(source)
+    size = settings.batch_size or defaults.batch_size(source, parts.rules)
     windows = Windows(
         source, parts.batcher, size, settings.accumulation_steps, settings.seed, runtime.rank, runtime.processes
     )
@@ -166,7 +167,7 @@ def _plan_steps(
     steps_per_epoch = None if source.length is None else -(-source.length // windows.items_per_step)
     chosen: dict[str, Any] = {"batch_size": size}
     if settings.epochs is None and settings.max_steps is None and steps_per_epoch:
-        chosen["epochs"] = defaults.epochs(steps_per_epoch)
+        chosen["epochs"] = defaults.epochs(steps_per_epoch, parts.rules)
     if settings.eval_steps is None:
         chosen["eval_steps"] = defaults.eval_steps(steps_per_epoch)
     return windows, dataclasses.replace(settings, **chosen), steps_per_epoch
@@ -187,8 +188,9 @@ def _selection(settings: TrainingSettings, scorer: Scorer | None) -> Selection:
             raise FinetuneError(
                 f"There is no dev data on which to measure {metric!r}. Give some, or leave --metric out."
             )
-    elif metric in (None, scorer.metric):
-        metric, greater = scorer.metric, scorer.greater_is_better if greater is None else greater
+    else:
+        metric = metric or scorer.metric
+        greater = scorer.direction_of(metric) if greater is None else greater
     return Selection(metric, greater, settings.patience)
 
 

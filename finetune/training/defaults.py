@@ -9,13 +9,22 @@ from typing import Any
 from finetune.data.order import Source
 from finetune.model.sequential import Model
 from finetune.settings import TrainingSettings
-from heads import EmptyHeads
 
-FRESH_HEAD_LR = 2e-3
 _WEIGHT_DECAY = 0.01
-_WANTED_STEPS = 1400
 _MOST_STEPS_BETWEEN_EVALUATIONS = 2000
 _STREAM_EVALUATION_STEPS = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What a task asks of the defaults."""
+
+    lr_factor: float = 1.0  # on the rate that the model's width gives
+    head_lr: float | None = 2e-3  # a fresh head needs a far higher rate than the body; None is the body's
+    batch_size: int = 32
+    wanted_steps: int = 1400
+    fewest_epochs: int = 3
+    most_epochs: int = 10
 
 
 def as_in_checkpoint(settings: TrainingSettings, saved: Mapping[str, Any], rates: bool) -> TrainingSettings:
@@ -29,26 +38,26 @@ def as_in_checkpoint(settings: TrainingSettings, saved: Mapping[str, Any], rates
     return dataclasses.replace(settings, **{name: saved[name] for name in names})
 
 
-def with_rates(settings: TrainingSettings, model: Model) -> TrainingSettings:
-    """Wider models need lower rates, and a fresh head a far higher one than the body. A given `lr` is for both."""
+def with_rates(settings: TrainingSettings, model: Model, rules: Rules) -> TrainingSettings:
+    """Wider models need lower rates. A given `lr` is for the head too."""
     lr, head_lr = settings.lr, settings.head_lr
     if lr is None:
         width = getattr(model.upstream, "hidden_size", 768)
-        lr = 1e-4 if width <= 512 else 5e-5 if width <= 768 else 2e-5
-        if head_lr is None and not isinstance(model.head, EmptyHeads):
-            head_lr = FRESH_HEAD_LR
+        lr = rules.lr_factor * (1e-4 if width <= 512 else 5e-5 if width <= 768 else 2e-5)
+        head_lr = rules.head_lr if head_lr is None else head_lr
     decay = _WEIGHT_DECAY if settings.weight_decay is None else settings.weight_decay
     return dataclasses.replace(settings, lr=lr, head_lr=lr if head_lr is None else head_lr, weight_decay=decay)
 
 
-def batch_size(source: Source) -> int:
+def batch_size(source: Source, rules: Rules) -> int:
     """Little data needs more steps, and so smaller ones."""
-    return 16 if source.length is not None and source.length < 2000 else 32
+    is_little = source.length is not None and source.length < 2000
+    return max(rules.batch_size // 2, 1) if is_little else rules.batch_size
 
 
-def epochs(steps_per_epoch: int) -> int:
-    fewest = 2 if steps_per_epoch > 2 * _WANTED_STEPS else 3
-    return min(max(round(_WANTED_STEPS / steps_per_epoch), fewest), 10)
+def epochs(steps_per_epoch: int, rules: Rules) -> int:
+    fewest = min(rules.fewest_epochs, 2) if steps_per_epoch > 2 * rules.wanted_steps else rules.fewest_epochs
+    return min(max(round(rules.wanted_steps / steps_per_epoch), fewest), rules.most_epochs)
 
 
 def eval_steps(steps_per_epoch: int | None) -> int | None:

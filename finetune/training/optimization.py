@@ -49,7 +49,7 @@ def _parameter_groups(model: Model, settings: TrainingSettings) -> list[dict[str
     body: nn.Module = model.upstream
     if isinstance(body, Upstream) and body.has_own_head:
         body = body.transformer.base_model
-    in_body = set(body.parameters())
+    in_body = {*body.parameters(), *getattr(model.head, "pretrained_parameters", tuple)()}
     groups = []
     for is_body, lr in ((True, settings.lr), (False, settings.head_lr)):
         for is_matrix, decay in ((True, settings.weight_decay), (False, 0.0)):

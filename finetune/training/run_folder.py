@@ -21,9 +21,10 @@ LOG = "log.out"
 HYPERPARAMETERS = "hyperparams.json"
 TENSORBOARD = "tensorboard"
 SCORES = "scores.json"
+TEST_SCORES = "test_scores.json"
 
 _LOCK = ".lock"
-_OWN_FILES = (MODULES, MODEL_DESCRIPTION, SCORES, METRICS, LOG, HYPERPARAMETERS)
+_OWN_FILES = (MODULES, MODEL_DESCRIPTION, SCORES, TEST_SCORES, METRICS, LOG, HYPERPARAMETERS)
 _OWN_PATTERNS = (
     "checkpoints/step-*",
     "checkpoints/set-aside-*",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from evaluators import Evaluator
-from finetune.data.batching import Batcher, count_truncated
+from finetune.data.batching import Batcher, MicroBatch, count_truncated
 from finetune.data.digest import digest
 from finetune.data.randomness import seed_all
 from finetune.data.sources import read_all, report_truncation
@@ -19,6 +20,15 @@ from finetune.training.inference import Decode, evaluating, infer, plan_batches
 from finetune.training.runtime import Runtime
 
 Scores = dict[str, Any]
+Pairs = list[tuple[Any, Any]]  # a prediction and a reference for each example
+
+
+class Decoder(Protocol):
+    """What scoring needs of a task."""
+
+    def pairs_for(self, evaluator: Evaluator) -> Decode: ...
+    def calibrate(self, pairs: Pairs) -> None: ...
+    def finish(self, pairs: Pairs) -> Pairs: ...
 
 
 class Scorer(ABC):
@@ -39,75 +49,144 @@ class Scorer(ABC):
     def fingerprint(self) -> str | None:
         return None
 
+    def direction_of(self, metric: str | None) -> bool | None:
+        """Whether greater is better, where an evaluator has said so."""
+        return self.greater_is_better if metric == self.metric else None
+
+
+class _DevSet(NamedTuple):
+    items: list[Any]
+    holds_batches: bool
+
 
 class DevScorer(Scorer):
     """Batches are cut once for all processes and dealt out in turn, so no example is repeated or dropped.
 
-    `pair` turns a batch's output into a (prediction, reference) for each example.
+    `data` and `evaluators` map the prefixes of their scores to dev sets and evaluators. The first of each decides,
+    and with `calibrates` the first set also chooses the task's thresholds.
     """
 
     def __init__(
         self,
         model: Model,
-        data: Any,
-        evaluator: Evaluator,
+        data: Mapping[str, Any],
+        evaluators: Mapping[str, Evaluator],
         batcher: Batcher,
-        pair: Decode,
+        decoder: Decoder,
         runtime: Runtime,
         batch_size: int,
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        calibrates: bool = False,
     ) -> None:
-        self._model, self._evaluator, self._batcher, self._runtime = model, evaluator, batcher, runtime
-        self._pair: Decode = (lambda output, batch: []) if evaluator.needs == "loss" else pair
-        self._batch_size, self._autocast = batch_size, autocast
-        self.metric, self.greater_is_better = evaluator.metric, evaluator.greater_is_better
-        self.name = getattr(getattr(evaluator, "function", None), "__name__", type(evaluator).__name__)
-        seed_all(runtime.device, "dev")
-        self._items, self._holds_batches = read_all(data, "dev")
-        if not self._holds_batches:
-            self._items = batcher.encode(self._items)
-            report_truncation(count_truncated(self._items), len(self._items), "evaluation")
+        self._model, self._evaluators, self._batcher, self._decoder = model, evaluators, batcher, decoder
+        self._runtime, self._batch_size, self._autocast, self._calibrates = runtime, batch_size, autocast, calibrates
+        self._decodes = {each.needs: decoder.pairs_for(each) for each in evaluators.values() if each.needs != "loss"}
+        self._directions = {
+            set_prefix + prefix + each.metric if each.metric else None: each.greater_is_better
+            for set_prefix in reversed(list(data))
+            for prefix, each in reversed(list(evaluators.items()))
+        }
+        prefix, first = next(iter(evaluators.items()))
+        self.metric = first.metric and next(iter(data)) + prefix + first.metric
+        functions = ((getattr(each, "function", None), type(each).__name__) for each in evaluators.values())
+        self.name = ", ".join(getattr(function, "__name__", name) for function, name in functions)
+        self._sets = {prefix: self._read(rows) for prefix, rows in data.items()}
 
     def score(self, run: Run | None = None, should_stop: Callable[[], bool] = bool) -> Scores | None:
-        return self._score(self._items, should_stop)
+        return self._score_all(self._sets, should_stop, self._calibrates)
 
     def trial(self, batches: int) -> Scores | None:
-        wanted = batches * (1 if self._holds_batches else self._batch_size)
-        # Spread over the whole set, which may be sorted by label.
-        return self._score(self._items[:: max(1, len(self._items) // wanted)], bool)
+        def part(items: list[Any], holds_batches: bool) -> _DevSet:
+            wanted = batches * (1 if holds_batches else self._batch_size)
+            # Spread over the whole set, which may be sorted by label.
+            return _DevSet(items[:: max(1, len(items) // wanted)], holds_batches)
+
+        return self._score_all({prefix: part(*each) for prefix, each in self._sets.items()}, bool, calibrates=False)
 
     def fingerprint(self) -> str:
-        return f"{len(self._items)} rows, digest {digest(self._items)}"
+        return "; ".join(
+            f"{prefix}{len(items)} rows, digest {digest(items)}" for prefix, (items, _) in self._sets.items()
+        )
 
-    def _score(self, items: Sequence[Any], should_stop: Callable[[], bool]) -> Scores | None:
-        runtime = self._runtime
-        size = 1 if self._holds_batches else self._batch_size
-        plan = plan_batches(items, size, keep_order=self._holds_batches or self._batcher.couples_examples)
-        results = {}
+    def direction_of(self, metric: str | None) -> bool | None:
+        return self._directions.get(metric)
+
+    def _read(self, data: Any) -> _DevSet:
+        seed_all(self._runtime.device, "dev")
+        items, holds_batches = read_all(data, "dev")
+        if not holds_batches:
+            items = self._batcher.varied(self._batcher.encode(items))
+            if not items:
+                raise FinetuneError("No dev row has anything to score. Check the rows and --max-length.")
+            report_truncation(count_truncated(items), len(items), "evaluation")
+        return _DevSet(items, holds_batches)
+
+    def _score_all(
+        self, sets: Mapping[str, _DevSet], should_stop: Callable[[], bool], calibrates: bool
+    ) -> Scores | None:
+        scores: Scores = {}
+        for number, (prefix, dev_set) in enumerate(sets.items()):
+            if (inferred := self._infer(dev_set, should_stop)) is None:
+                return None
+            found = self._runtime.on_main(partial(self._evaluate, *inferred, calibrates and not number))
+            scores |= {prefix + name: value for name, value in found.items()}
+        return scores
+
+    def _infer(self, dev_set: _DevSet, should_stop: Callable[[], bool]) -> tuple[float | None, list[Any]] | None:
+        """The mean loss, and in input order each example's pairs: one for each thing that the evaluators need."""
+        runtime, (items, holds_batches) = self._runtime, dev_set
+        size = 1 if holds_batches else self._batch_size
+        plan = plan_batches(items, size, keep_order=holds_batches or self._batcher.couples_examples)
+
+        def decode(output: Any, batch: MicroBatch) -> list[Any]:
+            return list(zip(*(each(output, batch) for each in self._decodes.values()), strict=True))
+
+        own = {}
         with evaluating(self._model), self._autocast():
             for number in range(runtime.rank, len(plan), runtime.processes):
                 if should_stop():
                     break
                 seed_all(runtime.device, "dev", number)  # a random collator draws the same at every evaluation
                 chosen = [items[i] for i in plan[number]]
-                batch = self._batcher.ready(chosen[0]) if self._holds_batches else self._batcher.collate(chosen)
-                results[number] = (batch.targets, *infer(self._model, batch, self._batcher, runtime.device, self._pair))
-        results = {number: result for part in runtime.gather(results) for number, result in part.items()}
-        if len(results) < len(plan):
+                batch = self._batcher.ready(chosen[0]) if holds_batches else self._batcher.collate(chosen)
+                own[number] = (batch.targets, *infer(self._model, batch, self._batcher, runtime.device, decode))
+        gathered = {number: result for part in runtime.gather(own) for number, result in part.items()}
+        if len(gathered) < len(plan):
             return None
-        return runtime.on_main(lambda: self._evaluate(plan, [results[number] for number in range(len(plan))]))
-
-    def _evaluate(self, plan: list[list[int]], results: list[tuple[float, float | None, list[Any]]]) -> Scores:
-        pairs = [pair for _, _, records in results for pair in records]
-        if pairs and not self._holds_batches:
+        results = [gathered[number] for number in range(len(plan))]
+        records = [record for _, _, batch_records in results for record in batch_records]
+        if records and not holds_batches:
             positions = [position for batch in plan for position in batch]
-            pairs = [pair for _, pair in sorted(zip(positions, pairs, strict=True), key=lambda entry: entry[0])]
-        seed_all(self._runtime.device, "evaluator")
-        scores = plain_scores(self._evaluator.evaluate([pair[0] for pair in pairs], [pair[1] for pair in pairs]))
+            records = [record for _, record in sorted(zip(positions, records, strict=True), key=lambda entry: entry[0])]
         losses = [(loss, targets) for targets, loss, _ in results if loss is not None]
-        if targets := sum(count for _, count in losses):
-            scores.setdefault("loss", sum(loss for loss, _ in losses) / targets)
+        targets = sum(count for _, count in losses)
+        return sum(loss for loss, _ in losses) / targets if targets else None, records
+
+    def _evaluate(self, loss: float | None, records: list[Any], calibrates: bool) -> Scores:
+        pairs = {needs: [record[place] for record in records] for place, needs in enumerate(self._decodes)}
+        if "decoded" in pairs:
+            if calibrates:
+                self._decoder.calibrate(pairs["decoded"])
+            pairs["decoded"] = self._decoder.finish(pairs["decoded"])
+        scores: Scores = {}
+        for prefix, evaluator in self._evaluators.items():
+            seed_all(self._runtime.device, "evaluator")
+            given = pairs.get(evaluator.needs, [])
+            found = plain_scores(evaluator.evaluate([pair[0] for pair in given], [pair[1] for pair in given]))
+            if loss is not None:
+                found |= evaluator.scores_of_loss(loss)
+                found.setdefault("loss", loss)
+            scores |= {prefix + name: value for name, value in found.items()}
         return scores
+
+
+def by_prefix(given: Any) -> dict[str, Any]:
+    """One dev set or evaluator has no prefix. Several come by name."""
+    if not isinstance(given, Mapping):
+        return {"": given}
+    if not given:
+        raise FinetuneError("A dictionary of dev sets or evaluators is empty. Leave it out, or name at least one.")
+    return {f"{name}/": each for name, each in given.items()}
 
 
 def plain_scores(scores: Any) -> Scores:

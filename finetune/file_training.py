@@ -1,0 +1,112 @@
+"""One process's part of a run from files: read them, build the task's model, train, and score the test file."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from finetune.data.randomness import keeping_random_state, set_seed
+from finetune.predictor import Predictor
+from finetune.result import Result
+from finetune.settings import RunSettings, TrainingSettings
+from finetune.tasks import choose_task
+from finetune.tasks.base import FileTask, Rows
+from finetune.tracking.console import format_scores
+from finetune.tracking.logs import holding_back_notices
+from finetune.trainer import Caller, Trainer
+from finetune.training import sealed
+from finetune.training.checkpoints import Checkpoints
+from finetune.training.run_folder import TEST_SCORES, RunFolder
+from finetune.training.runtime import choose_device, launched_processes
+from finetune.training.scoring import numbers_of
+
+logger = logging.getLogger("finetune")
+
+_REMEDIES = "Pass --resume to continue a run there, --overwrite to replace it, or choose another --output."
+_FOR_ONE_LAUNCH = ("output", "overwrite", "resume", "checkpoint", "allow_changes", "until")
+_MOST_HELD_OUT = 500
+
+
+def train_from_files(settings: RunSettings, launched_at: float) -> Result:
+    assert settings.train is not None and settings.output is not None
+    if launched_processes() == 1:  # before the slow loading; with several processes the main one checks later
+        folder = RunFolder(Path(settings.output))
+        folder.check_usable(continues=settings.continues, overwrite=settings.overwrite, remedies=_REMEDIES)
+    reachable = _with_reachable_model(settings)
+    task = choose_task(reachable)
+    all_rows, columns = task.read(settings.train, settings, {}, labelled=True)
+
+    def read(path: str) -> Rows:
+        return task.read(path, settings, columns, labelled=True)[0]
+
+    rows, dev_data = (all_rows, _by_name(settings.dev, read)) if settings.dev else _hold_out(task, all_rows, settings)
+    test_rows = None if settings.test is None else read(settings.test)
+    with keeping_random_state(choose_device(settings.device)):
+        set_seed(settings.seed)
+        model = task.build(reachable, all_rows)
+    model.metadata |= {"task": task.name, "columns": columns}
+    if test_rows is not None:
+        with holding_back_notices():
+            task(model).encode(test_rows)  # a fault in the test file must not wait for the end
+
+    options = settings.part(TrainingSettings)
+    if settings.head_lr is None and settings.lr is not None:  # a fresh head keeps its rate, whatever suits the body
+        options["head_lr"] = task(model).rules().head_lr
+    trainer = Trainer(model, rows, dev_data or None, output=settings.output, **options)
+    how_to_continue = f"To continue: finetune resume {shlex.quote(settings.output)}"
+    command = _command_to_save(dataclasses.replace(settings, task=task.name))  # type: ignore[arg-type]
+    trainer._caller = Caller(_REMEDIES, how_to_continue, command, launched_at)
+    result = trainer.fit()
+    if test_rows is None or os.environ.get("RANK", "0") != "0":
+        return result
+    scores = Predictor(model, batch_size=settings.eval_batch_size).evaluate(test_rows)
+    sealed.replace_json(
+        result.output / TEST_SCORES, {"file": settings.test, "step": result.best_step, "scores": scores}
+    )
+    logger.info("On %s: %s.", settings.test, format_scores(numbers_of(scores)))
+    return dataclasses.replace(result, test_scores=numbers_of(scores))
+
+
+def _by_name(paths: tuple[str, ...], read: Any) -> Rows | dict[str, Rows]:
+    """Several dev files prefix their scores with their names."""
+    if len(paths) == 1:
+        return read(paths[0])
+    stems = [Path(path).stem for path in paths]
+    names = [stem if stems.count(stem) == 1 else f"{stem}{number}" for number, stem in enumerate(stems, 1)]
+    return dict(zip(names, map(read, paths), strict=True))
+
+
+def _with_reachable_model(settings: RunSettings) -> RunSettings:
+    """A checkpoint holds the whole model, so a run goes on where the folder of its base model is gone."""
+    base = Path(str(settings.model))
+    if settings.continues and base.is_absolute() and not base.exists():
+        checkpoint = Checkpoints(Path(str(settings.output))).choose(None)
+        return dataclasses.replace(settings, model=str(checkpoint or base))
+    return settings
+
+
+def _hold_out(task: type[FileTask], rows: Rows, settings: RunSettings) -> tuple[Rows, Rows]:
+    fraction = settings.dev_fraction
+    if fraction is None:
+        fraction = min(0.1, max(_MOST_HELD_OUT / len(rows), 0.02))
+    kept, held = task.hold_out(rows, fraction, settings.seed) if fraction else (rows, [])
+    if held:
+        logger.info("No --dev file: holding out %d of %d rows, with seed %d.", len(held), len(rows), settings.seed)
+    else:
+        logger.warning("No rows are held out, so nothing is scored and the last model is kept.")
+    return kept, held
+
+
+def _command_to_save(settings: RunSettings) -> dict[str, Any]:
+    """With absolute paths, so that the run resumes from any working directory."""
+    command = {name: value for name, value in settings.part(RunSettings).items() if name not in _FOR_ONE_LAUNCH}
+    for name in ("model", "train", "test", "label_names", "mirror"):
+        value = command[name]
+        if value is not None and (Path(value).exists() or (name == "mirror" and "://" not in value)):
+            command[name] = str(Path(value).absolute())
+    command["dev"] = settings.dev and [str(Path(path).absolute()) for path in settings.dev]
+    return command
