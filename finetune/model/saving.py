@@ -88,8 +88,8 @@ def restore_description(model: Any, folder: Path) -> None:
             setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
 
 
-def _built_in_heads(base: type) -> list[type]:
-    ours = [cls for cls in base.__subclasses__() if cls.__module__.startswith("heads.")]
+def _built_in_heads(base: Any) -> list[type]:
+    ours: list[type] = [cls for cls in base.__subclasses__() if cls.__module__.startswith("heads.")]
     return ours + [cls for parent in ours for cls in _built_in_heads(parent)]
 
 

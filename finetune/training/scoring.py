@@ -163,7 +163,9 @@ class DevScorer(Scorer):
         return sum(loss for loss, _ in losses) / targets if targets else None, records
 
     def _evaluate(self, loss: float | None, records: list[Any], calibrates: bool) -> Scores:
-        pairs = {needs: [record[place] for record in records] for place, needs in enumerate(self._decodes)}
+        pairs: dict[str, Pairs] = {
+            needs: [record[place] for record in records] for place, needs in enumerate(self._decodes)
+        }
         if "decoded" in pairs:
             if calibrates:
                 self._decoder.calibrate(pairs["decoded"])
