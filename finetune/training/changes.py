@@ -22,7 +22,7 @@ SCORING = {"dev data", "evaluator", "metric", "greater_is_better"}
 
 def check_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *, was_finished: bool, allow: bool) -> set[str]:
     """The names of what has changed. Unless allowed, any change but making a finished run longer is an error."""
-    changed = [name for name in now if name in saved and saved[name] != now[name]]
+    changed = [name for name in now if name in saved and _differs(saved[name], now[name])]
     is_longer = was_finished and now["total steps"] > saved["total steps"]
     length = ("epochs", "max_steps") if is_longer else ()
     listed = "; ".join(
@@ -50,9 +50,16 @@ def report_other_machine(saved: Mapping[str, Any], now: Mapping[str, Any]) -> No
         )
 
 
+def _differs(before: Any, after: Any) -> bool:
+    """A setting that a later release adds is no change."""
+    if isinstance(before, Mapping) and isinstance(after, Mapping):
+        return any(key in after and _differs(value, after[key]) for key, value in before.items())
+    return before != after
+
+
 def _described(name: str, before: Any, after: Any) -> str:
     if isinstance(before, Mapping) and isinstance(after, Mapping):
-        keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+        keys = [key for key in before if key in after and _differs(before[key], after[key])]
         return "; ".join(_described(f"{name}: {key}", before.get(key), after.get(key)) for key in keys[:5])
     return f"{name} was {_short(before)} and is now {_short(after)}"
 

@@ -1,0 +1,42 @@
+"""What earlier releases saved must open in this one. The fixtures are never written anew."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+
+import finetune
+
+FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
+
+
+def expected(fixture):
+    return json.loads((fixture / "expected.json").read_text())
+
+
+def assert_predicts(folder, records):
+    found = finetune.load(folder).predict([record["text"] for record in records])
+    assert [each["label"] for each in found] == [record["label"] for record in records]
+    assert [each["score"] for each in found] == pytest.approx([record["score"] for record in records], abs=1e-3)
+
+
+def test_there_is_a_fixture_for_the_present_format(tmp_path):
+    tiny.classifier().save(tmp_path)
+    assert FIXTURES[-1].name == f"format-{json.loads((tmp_path / 'finetune.json').read_text())['format_version']}"
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_saved_model_predicts_as_it_did(fixture):
+    assert_predicts(fixture / "model", expected(fixture)["model"])
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_paused_run_ends_as_it_would_have(fixture, tmp_path, monkeypatch):
+    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    finetune.resume("run")
+    losses = [record["loss_train"] for record in tiny.metrics(tmp_path / "run") if "loss_train" in record]
+    assert losses == pytest.approx(expected(fixture)["losses"], abs=1e-3)
+    assert_predicts("run", expected(fixture)["model"])
