@@ -15,6 +15,11 @@ _CHUNK = 1024
 _tokenizer_lock = threading.Lock()
 
 
+def tokenizer_lock() -> threading.Lock:
+    """Hold this around every call to a tokenizer."""
+    return _tokenizer_lock
+
+
 def tokenize_rows(tokenizer: Any, rows: Sequence[Example], max_length: int) -> list[dict[str, Any]]:
     """Add token ids to rows with `text` (and `text_pair`) or `texts`. Rows that have ids are kept as they are."""
     examples = [dict(row) for row in rows]
