@@ -1,0 +1,90 @@
+"""The forms in which a question's answers are written, and where they lie in its context."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_FORMS = (
+    'Write {"text": ["..."], "answer_start": [0]}, a list of {"text": "...", "answer_start": 0}, '
+    "or the answer's text; [] marks a question that has no answer"
+)
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int | None
+
+
+def parse_answers(value: Any, starts: Any = None) -> list[Answer]:
+    """The answers that are not blank. `starts` goes with bare texts. A ValueError says what is wrong."""
+    if isinstance(value, Mapping):
+        if "text" not in value:
+            raise ValueError(f"the answer {value!r:.80} has no 'text'. {_FORMS}")
+        return parse_answers(value["text"], value.get("answer_start", value.get("start")))
+    texts = _listed(value)
+    if texts and all(isinstance(each, Mapping) for each in texts):
+        return [answer for each in texts for answer in parse_answers(each)]
+    offsets = [None] * len(texts) if starts is None or not texts else _listed(starts) or [None] * len(texts)
+    if len(offsets) != len(texts):
+        raise ValueError(f"there are {len(texts)} answer texts but {len(offsets)} offsets. Give one for each")
+    answers = []
+    for text, offset in zip(texts, offsets, strict=True):
+        if isinstance(text, bool) or not isinstance(text, str | int | float):
+            raise ValueError(f"the answer {text!r:.80} is not a text. {_FORMS}")
+        if stripped := str(text).strip():
+            start = _offset(offset)
+            answers.append(Answer(stripped, None if start is None else start + str(text).index(stripped)))
+    return answers
+
+
+def parse_cell(cell: Any, context: str) -> Any:
+    """A table's cell as the list or dictionary that it spells, in JSON or as Python prints numpy arrays."""
+    if not (isinstance(cell, str) and cell.lstrip().startswith(("{", "["))) or (cell != "[]" and cell in context):
+        return cell
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return ast.literal_eval(_WithoutCalls().visit(ast.parse(cell.strip(), mode="eval")))
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        raise ValueError(f"cannot read the answers {cell!r:.80}. {_FORMS}") from None
+
+
+def locate(answer: Answer, context: str) -> tuple[int, int] | None:
+    """The characters at its offset if they are the answer, else the nearest that are, up to case and spacing."""
+    text, start = answer
+    if start is not None and context.startswith(text, start):
+        return start, start + len(text)
+    exact, loose = re.escape(text), "(?i:" + r"\s+".join(map(re.escape, text.split())) + ")"
+    # Whole words first: "art" is not meant to be found in "party".
+    for pattern in (rf"(?<!\w){exact}(?!\w)", rf"(?<!\w){loose}(?!\w)", exact, loose):
+        if spans := [match.span() for match in re.finditer(pattern, context)]:
+            return min(spans, key=lambda span: abs(span[0] - (start or 0)))
+    return None
+
+
+class _WithoutCalls(ast.NodeTransformer):
+    """`array([1], dtype=int32)` becomes `[1]`."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        return self.visit(node.args[0]) if node.args else node
+
+
+def _listed(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _offset(value: Any) -> int | None:
+    if value is None or value == "":
+        return None
+    try:
+        number = float(value)  # a column with gaps is often written as 12.0
+    except (TypeError, ValueError):
+        number = None
+    if number is None or not number.is_integer():
+        raise ValueError(f"the answer_start {value!r:.80} is not a whole number. Count characters from 0")
+    return int(number) if number >= 0 else None
