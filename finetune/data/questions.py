@@ -71,7 +71,7 @@ def _document_entries(text: str, path: str) -> list[tuple[str, Row]] | None:
         ) from None
     if isinstance(document, dict) and "data" not in document:
         return [(f"{path}, line 1", document)]
-    entries = []
+    entries: list[tuple[str, Row]] = []
     for number, item in _objects(document if isinstance(document, dict) else {"data": document}, "data", path):
         if "paragraphs" in item:
             entries += _article_entries(item, number, path)
