@@ -1,0 +1,74 @@
+"""Scores for one tag per word."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from evaluators.base import Evaluator
+
+
+class Entity(NamedTuple):
+    label: str
+    start: int
+    end: int  # the word after it
+
+
+def entities_of(tags: Sequence[str]) -> list[Entity]:
+    """In any scheme. As in conlleval, a tag that cannot continue the entity before it starts a new one."""
+    entities: list[Entity] = []
+    is_open = False
+    for position, tag in enumerate(tags):
+        if is_open and tag[0] in "IMEL" and tag[2:] == entities[-1].label:
+            entities[-1] = entities[-1]._replace(end=position + 1)
+        elif tag != "O":
+            entities.append(Entity(tag[2:], position, position + 1))
+        is_open = tag[0] in "BIM"
+    return entities
+
+
+class TaggingEvaluator(Evaluator):
+    """Takes a list of tags for each text. Gives F1, precision and recall over whole entities, and accuracy over words.
+
+    With `entities=False` tags are plain classes, such as parts of speech, and accuracy decides.
+    As in seqeval, a precision, recall or F1 with nothing to count is 0.
+    """
+
+    def __init__(self, entities: bool = True) -> None:
+        self._entities = entities
+        self.metric = "f1" if entities else "accuracy"
+
+    def evaluate(self, predictions: Sequence, references: Sequence) -> Mapping[str, Any]:
+        correct: Counter[str] = Counter()
+        predicted: Counter[str] = Counter()
+        support: Counter[str] = Counter()
+        words = right_words = 0
+        for prediction, reference in zip(predictions, references, strict=True):
+            if len(prediction) != len(reference):
+                raise ValueError(f"There are {len(prediction)} predicted tags for {len(reference)} words.")
+            found, wanted = set(self._units(prediction)), set(self._units(reference))
+            for counts, units in ((correct, found & wanted), (predicted, found), (support, wanted)):
+                counts.update(unit.label for unit in units)
+            words += len(reference)
+            right_words += sum(one == other for one, other in zip(prediction, reference, strict=True))
+        per_class = {
+            label: _scores(correct[label], predicted[label], support[label]) | {"support": support[label]}
+            for label in sorted(predicted | support)
+        }
+        return {
+            **(_scores(correct.total(), predicted.total(), support.total()) if self._entities else {}),
+            "accuracy": right_words / words if words else math.nan,
+            "f1_macro": sum(each["f1"] for each in per_class.values()) / len(per_class) if per_class else math.nan,
+            "per_class": per_class,
+        }
+
+    def _units(self, tags: Sequence[str]) -> Iterable[Entity]:
+        return entities_of(tags) if self._entities else (Entity(tag, i, i + 1) for i, tag in enumerate(tags))
+
+
+def _scores(correct: int, predicted: int, support: int) -> dict[str, float]:
+    return {
+        "f1": 2 * correct / max(predicted + support, 1),
+        "precision": correct / max(predicted, 1),
+        "recall": correct / max(support, 1),
+    }

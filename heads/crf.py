@@ -1,0 +1,75 @@
+"""A linear-chain conditional random field, and decoding that keeps to the allowed transitions."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from heads.layout import IGNORED_LABEL
+
+
+class Transitions(NamedTuple):
+    """A value for each tag at the start `[tags]`, each tag after another `[before, after]`, and each at the end."""
+
+    start: Tensor
+    step: Tensor
+    end: Tensor
+
+
+class CRF(nn.Module):
+    """Learns a score for each transition. Those that `allowed` marks False have no probability."""
+
+    def __init__(self, allowed: Transitions) -> None:
+        super().__init__()
+        self.start, self.step, self.end = (nn.Parameter(torch.zeros(each.shape)) for each in allowed)
+        for name, each in allowed._asdict().items():
+            self.register_buffer(f"allowed_{name}", each, persistent=False)
+
+    def scores(self) -> Transitions:
+        """Minus infinity where forbidden."""
+        parts = ((self.get_parameter(name), self.get_buffer(f"allowed_{name}")) for name in Transitions._fields)
+        return Transitions(*(scores.masked_fill(~allowed, -torch.inf) for scores, allowed in parts))
+
+    def forward(self, emissions: Tensor, labels: Tensor, mask: Tensor, cut_ends: Tensor) -> Tensor:
+        """The negative log-likelihood of each sequence. A word whose label is ignored may have any tag."""
+        tags = torch.arange(emissions.shape[-1], device=emissions.device)
+        agrees = (labels[..., None] == tags) | (labels[..., None] == IGNORED_LABEL)
+        both = torch.cat([emissions, emissions.masked_fill(~agrees, -torch.inf)])
+        of_all, of_agreeing = self.log_partition(both, mask.repeat(2, 1), cut_ends.repeat(2, 1)).chunk(2)
+        return (of_all - of_agreeing).float()
+
+    def log_partition(self, emissions: Tensor, mask: Tensor, cut_ends: Tensor) -> Tensor:
+        """Of `[sequences, words, tags]`, padded on the right.
+
+        `cut_ends` `[sequences, 2]` says whether a sequence's start and end lie inside a text, where any tag may stand.
+        """
+        # Rescaled products in fp64 keep tags x tags out of each word's memory, and make a forbidden path exactly 0.
+        start, step, end = (each.double().exp() for each in self.scores())
+        peaks = emissions.detach().amax(-1, keepdim=True).double()
+        factors = (emissions.double() - peaks).exp().unbind(1)
+        paths, sums = torch.where(cut_ends[:, :1], 1, start), []
+        for word, (factor, is_real) in enumerate(zip(factors, mask[..., None].unbind(1), strict=True)):
+            extended = torch.where(is_real, (paths @ step if word else paths) * factor, paths)
+            sums.append(extended.sum(1, keepdim=True))
+            paths = extended / sums[-1]
+        scales = (torch.cat(sums, 1).log() + peaks[..., 0] * mask).sum(1)
+        return scales + (paths * torch.where(cut_ends[:, 1:], 1, end)).sum(1).log()
+
+
+def best_path(emissions: Tensor, transitions: Transitions) -> list[int]:
+    """Viterbi's algorithm on one sequence `[words, tags]`. It runs on the host, where small steps are cheap."""
+    if not len(emissions):
+        return []
+    scores, start, step, end = (each.detach().cpu().double().numpy() for each in (emissions, *transitions))
+    best, pointers = start + scores[0], []
+    for row in scores[1:]:
+        candidates = best[:, None] + step
+        pointers.append(candidates.argmax(0))
+        best = candidates.max(0) + row
+    path = [int(np.argmax(best + end))]
+    for pointer in reversed(pointers):
+        path.append(int(pointer[path[-1]]))
+    return path[::-1]

@@ -1,0 +1,157 @@
+"""One tag for each word."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from heads.base import Head
+from heads.crf import CRF, Transitions, best_path
+from heads.layout import IGNORED_LABEL, Features, packed_states
+
+BODIES = ("linear", "lstm", "gru")
+
+SCHEMES = {"iob1": "IIII", "iob2": "BIIB", "bioes": "BIES", "bilou": "BILU", "bmes": "BMES"}
+"""The prefixes of an entity's first, inner and last word, and of an entity of one word. IOB1 has a B only where
+an entity directly follows another of its type."""
+
+ENTITY_TAG = re.compile("O|[BIESLUM](-.+)?")
+
+
+class TaggingHead(Head):
+    """Returns `(loss, scores [sequences, words, tags])`; `decode` turns a text's scores into tags.
+
+    Beside the token states it reads these features, padded on the right: `word_positions` `[sequences, words]`,
+    the token that stands for each word; `word_count` `[sequences]`; `labels` `[sequences, words]`; and optionally
+    `cut_ends` `[sequences, 2]`, whether the sequence starts and ends inside a longer text.
+
+    `scheme` is one of `SCHEMES` or "plain"; by default it is judged from `tags`. Tags that the scheme needs for
+    an entity type are added if they are missing.
+    """
+
+    accepts_packed = True
+
+    def __init__(
+        self,
+        hidden_size: int,
+        tags: Sequence[str],
+        *,
+        scheme: str | None = None,
+        body: str = "linear",
+        body_size: int = 256,
+        crf: bool = False,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        if not all(isinstance(tag, str) for tag in tags) or len(set(tags)) < max(len(tags), 2):
+            raise ValueError(f"tags must name two or more tags, each once and as text; got {list(tags)[:20]}.")
+        if body not in BODIES:
+            raise ValueError(f"Unknown body {body!r}. Choose one of: {', '.join(BODIES)}.")
+        self.scheme = scheme or scheme_of(tags)
+        self.tags = _completed(tags, self.scheme)
+        self._config = {
+            "hidden_size": hidden_size,
+            "tags": self.tags,
+            "scheme": self.scheme,
+            "body": body,
+            "body_size": body_size,
+            "crf": crf,
+            "dropout": dropout,
+        }
+        self.dropout = nn.Dropout(dropout)
+        recurrent = {"lstm": nn.LSTM, "gru": nn.GRU}.get(body)
+        self.rnn = recurrent(hidden_size, body_size, batch_first=True, bidirectional=True) if recurrent else None
+        self.classifier = nn.Linear(2 * body_size if recurrent else hidden_size, len(self.tags))
+        allowed = allowed_transitions(self.tags, self.scheme)
+        self.crf = CRF(allowed) if crf else None
+        self._constraints = Transitions(*(each.float().log() for each in allowed))
+
+    def forward(self, features: Features) -> tuple[Tensor | None, Tensor]:
+        words, counts = self._word_states(features), features["word_count"]
+        if self.rnn is not None:
+            packed = pack_padded_sequence(self.dropout(words).float(), counts.cpu(), True, enforce_sorted=False)
+            with torch.autocast(words.device.type, enabled=False):  # recurrence piles up rounding errors
+                words = pad_packed_sequence(self.rnn(packed)[0], True, total_length=words.shape[1])[0]
+        scores = self.classifier(self.dropout(words)).float()
+        labels = features.get("labels")
+        if labels is None:
+            return None, scores
+        if self.crf is None:
+            total = functional.cross_entropy(scores.flatten(0, 1), labels.flatten(), reduction="sum")
+        else:
+            mask = torch.arange(scores.shape[1], device=scores.device) < counts[:, None]
+            total = self.crf(scores, labels, mask, features.get("cut_ends", mask.new_zeros(len(mask), 2))).sum()
+        return total / (labels != IGNORED_LABEL).sum().clamp(min=1), scores
+
+    def count_targets(self, features: Features) -> float | None:
+        labels = features.get("labels")
+        return None if labels is None else int((labels != IGNORED_LABEL).sum())
+
+    def decode(self, scores: Tensor) -> list[str]:
+        """The best tags for one whole text's `[words, tags]`, among those that the scheme allows."""
+        if self.crf is None and self.scheme == "plain":
+            path = scores.argmax(-1).tolist()
+        else:
+            path = best_path(scores, self._constraints if self.crf is None else self.crf.scores())
+        return [self.tags[i] for i in path]
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(self._config)
+
+    def _word_states(self, features: Features) -> Tensor:
+        states, layout = packed_states(features)
+        if states.shape[-1] != self._config["hidden_size"]:
+            raise ValueError(
+                f"The head's hidden_size is {self._config['hidden_size']}, but the upstream's is {states.shape[-1]}."
+            )
+        if "word_positions" not in features or "word_count" not in features:
+            raise ValueError("A TaggingHead needs 'word_positions' and 'word_count'. Give rows of 'words' and 'tags'.")
+        index = layout.offsets[:-1, None] + features["word_positions"]
+        return states.index_select(0, index.flatten()).unflatten(0, tuple(index.shape))
+
+
+def scheme_of(tags: Collection[str]) -> str:
+    """As far as the set of tags shows it. IOB1 shows only in a type that has no B."""
+    if not all(map(ENTITY_TAG.fullmatch, tags)) or not ({"B", "O"} <= set(tags) or any("-" in tag for tag in tags)):
+        return "plain"
+    prefixes = {tag[0] for tag in tags}
+    for scheme, marks in (("bilou", "LU"), ("bmes", "M"), ("bioes", "ES")):
+        if prefixes & set(marks):
+            return scheme
+    return "iob1" if any(tag[0] == "I" and "B" + tag[1:] not in tags for tag in tags) else "iob2"
+
+
+def allowed_transitions(tags: Sequence[str], scheme: str) -> Transitions:
+    def may_follow(before: str, after: str) -> bool:
+        same_type = before != "O" and before[1:] == after[1:]
+        if scheme in ("iob1", "iob2"):
+            return same_type or after[0] != ("B" if scheme == "iob1" else "I")
+        first, inner, last, _ = SCHEMES[scheme]
+        continues = after[0] in (inner, last)
+        return continues and same_type if before[0] in (first, inner) else not continues
+
+    if scheme == "plain":
+        anywhere = torch.ones(len(tags), dtype=torch.bool)
+        return Transitions(anywhere, anywhere.repeat(len(tags), 1), anywhere)
+    return Transitions(
+        torch.tensor([may_follow("O", tag) for tag in tags]),
+        torch.tensor([[may_follow(before, after) for after in tags] for before in tags]),
+        torch.tensor([may_follow(tag, "O") for tag in tags]),
+    )
+
+
+def _completed(tags: Sequence[str], scheme: str) -> list[str]:
+    if scheme == "plain":
+        return list(tags)
+    if scheme not in SCHEMES:
+        raise ValueError(f"Unknown scheme {scheme!r}. Choose one of: {', '.join(SCHEMES)}, plain.")
+    prefixes = "B" + SCHEMES[scheme]
+    if strays := [tag for tag in tags if tag != "O" and not (ENTITY_TAG.fullmatch(tag) and tag[0] in prefixes)]:
+        raise ValueError(f"The scheme {scheme} has no tag such as {strays[0]!r}. Correct it, or pass another scheme=.")
+    return list(dict.fromkeys([*tags, "O", *(prefix + tag[1:] for tag in tags if tag != "O" for prefix in prefixes)]))
