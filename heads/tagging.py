@@ -132,7 +132,7 @@ def allowed_transitions(tags: Sequence[str], scheme: str) -> Transitions:
         same_type = before != "O" and before[1:] == after[1:]
         if scheme in ("iob1", "iob2"):
             return same_type or after[0] != ("B" if scheme == "iob1" else "I")
-        first, inner, last, _ = SCHEMES[scheme]
+        first, inner, last, _ = tuple(SCHEMES[scheme])
         continues = after[0] in (inner, last)
         return continues and same_type if before[0] in (first, inner) else not continues
 

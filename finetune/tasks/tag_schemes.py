@@ -37,7 +37,7 @@ def in_scheme(tags: Sequence[str], scheme: str) -> list[str]:
     """Well-formed tags for the same entities."""
     if scheme == "plain":
         return list(tags)
-    first, inner, last, single = SCHEMES[scheme]
+    first, inner, last, single = tuple(SCHEMES[scheme])
     written = ["O"] * len(tags)
     for label, start, end in entities_of(tags):
         prefixes = [single] if end - start == 1 else [first, *inner * (end - start - 2), last]

@@ -26,9 +26,10 @@ class WordWindows:
     """Each word is tokenized on its own, so that no offsets have to be trusted."""
 
     def __init__(self, upstream: Upstream, overlap: int | None) -> None:
-        self._tokenizer = tokenizer = getattr(upstream, "tokenizer", None)
+        tokenizer: Any = getattr(upstream, "tokenizer", None)
         if tokenizer is None:
             raise FinetuneError("Tagging needs an Upstream with a tokenizer. Pass tokenizer=.")
+        self._tokenizer = tokenizer
         self._frame = Frame(tokenizer)
         self._size = upstream.max_length - len(self._frame)
         self.overlap = chosen_overlap(self._size, overlap)
