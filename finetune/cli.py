@@ -11,6 +11,7 @@ from typing import Any
 from finetune.errors import FinetuneError, Paused
 from finetune.flags import Parser, add_flags, read_config
 from finetune.settings import JobSettings, ReadingSettings, RunSettings, TaskSettings, TrainingSettings
+from finetune.signals import pausing_at_once
 from finetune.times import LAUNCHED_AT
 from finetune.tracking.logs import run_log
 
@@ -86,7 +87,8 @@ def _train(options: dict[str, Any], launched_at: float | None) -> None:
     if "config" in options:
         options = read_config(options.pop("config")) | options
     settings = RunSettings.of(options) if folder is None else runs.resumed_settings(folder, options)
-    result = runs.run(settings, launched_at)
+    with pausing_at_once():
+        result = runs.run(settings, launched_at)
     if _is_main_process():
         _print_scores(result.scores | {f"test/{name}": value for name, value in result.test_scores.items()})
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.data.randomness import keeping_random_state, set_seed
+from finetune.errors import FinetuneError
 from finetune.predictor import Predictor
 from finetune.result import Result
 from finetune.settings import RunSettings, TrainingSettings
@@ -36,6 +37,7 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     if launched_processes() == 1:  # before the slow loading; with several processes the main one checks later
         folder = RunFolder(Path(settings.output))
         folder.check_usable(continues=settings.continues, overwrite=settings.overwrite, remedies=_REMEDIES)
+    _check_base_model(settings)
     reachable = _with_reachable_model(settings)
     task = choose_task(reachable)
     all_rows, columns = task.read(settings.train, settings, {}, labelled=True)
@@ -78,6 +80,22 @@ def _by_name(paths: tuple[str, ...], read: Any) -> Rows | dict[str, Rows]:
     stems = [Path(path).stem for path in paths]
     names = [stem if stems.count(stem) == 1 else f"{stem}{number}" for number, stem in enumerate(stems, 1)]
     return dict(zip(names, map(read, paths), strict=True))
+
+
+def _check_base_model(settings: RunSettings) -> None:
+    base, output = Path(str(settings.model)).resolve(), Path(str(settings.output)).resolve()
+    if settings.overwrite and base.exists() and base.is_relative_to(output):
+        raise FinetuneError(
+            f"--overwrite would delete --model, which lies in {settings.output}. Choose another --output."
+        )
+    if settings.continues and not settings.allow_changes:
+        before = (RunFolder(output).description().get("command") or {}).get("model", str(base))
+        has_moved = Path(before).is_absolute() and not Path(before).exists()
+        if not has_moved and before != settings.model and Path(before).resolve() != base:
+            raise FinetuneError(
+                f"This is not the run in {settings.output}: --model was {before} and is now {settings.model}. "
+                "Put that back, or choose another --output."
+            )
 
 
 def _with_reachable_model(settings: RunSettings) -> RunSettings:

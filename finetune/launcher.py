@@ -18,7 +18,7 @@ from typing import Any
 from finetune.errors import FinetuneError, Paused
 from finetune.result import Result
 from finetune.settings import RunSettings
-from finetune.signals import handling_pause_signals
+from finetune.signals import handling_pause_signals, pausing_at_once
 
 _GRACE_SECONDS = 5  # for the other workers to report the same ending
 
@@ -59,7 +59,8 @@ def work(folder: Path, run: Any) -> int:
     job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
     ending: dict[str, Any]
     try:
-        result = run(RunSettings.of(job["settings"]), job["launched_at"])
+        with pausing_at_once():
+            result = run(RunSettings.of(job["settings"]), job["launched_at"])
         ending = {"result": dataclasses.asdict(result) | {"output": str(result.output)}}
     except Paused as pause:
         ending = {"paused": str(pause)}
@@ -108,7 +109,7 @@ def _ending(folder: Path, statuses: list[int | None]) -> Result:
         raise Paused(endings["paused"])
     if "interrupted" in endings:
         raise KeyboardInterrupt
-    if "result" in endings:
+    if "result" in endings and all(status == 0 for status in statuses):
         return Result(**endings["result"] | {"output": Path(endings["result"]["output"])})
     failed = ", ".join(f"process {rank} ended with status {status}" for rank, status in enumerate(statuses) if status)
     raise FinetuneError(f"Training failed: {failed}. Mend the cause, then resume from the last checkpoint.")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from finetune.errors import Paused
+
 PAUSE_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 
 
@@ -21,3 +23,21 @@ def handling_pause_signals(handler: Callable[[int, Any], None]) -> Iterator[None
     finally:
         for number, earlier in previous.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+class _Signalled(BaseException):
+    """Not an `Exception`, which the interrupted code might catch."""
+
+
+@contextmanager
+def pausing_at_once() -> Iterator[None]:
+    """For a command: while it loads or scores there is nothing to save, yet a requeued job needs the same status."""
+
+    def stop(number: int, frame: Any) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else _Signalled(signal.Signals(number).name)
+
+    try:
+        with handling_pause_signals(stop):
+            yield
+    except _Signalled as name:
+        raise Paused(f"Paused on {name} outside training. To continue, repeat the command with --resume.") from None

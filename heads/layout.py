@@ -79,9 +79,9 @@ class Layout:
         """The layout of `values[mask]`, whichever side the padding is on."""
         return cls.of(mask.sum(1).tolist(), group_cost).to(mask.device)
 
-    def to(self, device: torch.device | str) -> Layout:
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Layout:
         def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device)
+            return tensor.to(device, non_blocking=non_blocking)
 
         groups = tuple(LengthGroup(move(group.index), move(group.mask), group.is_ragged) for group in self.groups)
         tensors = move(self.offsets), move(self.positions), move(self.sequence_ids)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from unittest import mock
 
 import pytest
@@ -87,3 +88,46 @@ def test_a_run_mirrored_to_s3_resumes_in_a_fresh_folder(tmp_path, expected, monk
         assert main(["resume", url]) == 0
         assert main(["resume", url, "--output", "copy"]) == 0
     assert outcome(tmp_path / "tickets") == outcome(tmp_path / "copy") == expected
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_another_base_model_is_refused_and_a_vanished_one_is_not_needed(tmp_path, home, expected, capsys):
+    base, output = shutil.copytree(home / "bert", tmp_path / "base"), tmp_path / "run"
+    assert train(output, "--model", str(base), *ONE_STEP) == 75
+    assert train(output, "--resume") == 1
+    assert f"--model was {base}" in capsys.readouterr().err
+    shutil.rmtree(base)
+    assert main(["resume", str(output)]) == 0
+    assert outcome(output) == expected
+
+
+@pytest.mark.parametrize("case", ["checkpoints gone", "own model", "own mirror", "foreign mirror"])
+def test_what_would_destroy_a_model_or_other_files_is_refused(case, tmp_path, home, expected):
+    output, foreign = shutil.copytree(home / "whole", tmp_path / "run"), tmp_path / "other/checkpoints/step-5/mine.pt"
+    shutil.rmtree(output / "checkpoints")
+    foreign.parent.mkdir(parents=True)
+    foreign.write_text("mine")
+    flags = {
+        "checkpoints gone": ["--resume"],
+        "own model": ["--overwrite", "--model", output],
+        "own mirror": ["--overwrite", "--mirror", output],
+        "foreign mirror": ["--overwrite", "--mirror", tmp_path / "other"],
+    }[case]
+    before = files_in(tmp_path)
+    assert train(output, *map(str, flags)) == 1
+    assert files_in(tmp_path) == before
+
+
+def test_a_damaged_checkpoint_is_fetched_again_from_the_mirror(tmp_path, expected):
+    assert train(tmp_path / "run", "--mirror", str(tmp_path / "mirror"), *ONE_STEP) == 75
+    next((tmp_path / "run").glob("checkpoints/step-*/state.safetensors")).write_bytes(b"torn")
+    assert main(["resume", str(tmp_path / "run")]) == 0
+    assert outcome(tmp_path / "run") == expected
+
+
+def test_a_signal_while_the_command_loads_is_a_pause(tmp_path, monkeypatch):
+    monkeypatch.setattr("finetune.file_training.choose_task", lambda settings: signal.raise_signal(signal.SIGUSR1))
+    assert train(tmp_path / "run") == 75

@@ -169,11 +169,22 @@ def with_item_changed(index):
     return [row | {"x": torch.zeros(4)} if row["id"] == index else row for row in rows()]
 
 
-@pytest.mark.parametrize("kind", [Stream, Seekable])
+CHANGED = [with_item_changed(0), with_item_changed(5), rows()[:4]]
+GROWN = [*rows(), *rows(5)]
+
+
+def test_a_seekable_stream_is_not_counted_again_and_its_growth_is_reported(tmp_path, caplog):
+    paused(tmp_path, 4, data=Seekable(rows()))
+    stream = Seekable(GROWN)
+    with pytest.raises(finetune.Paused):
+        resumed(tmp_path, data=stream).fit(until="2001-01-01")
+    assert max(stream.read) < len(GROWN) - 1
+    resumed(tmp_path, data=stream).fit()
+    assert f"The stream gave {len(GROWN)} items" in caplog.text
+
+
 @pytest.mark.parametrize(
-    "items",
-    [with_item_changed(0), with_item_changed(5), rows()[:4], [*rows(), *rows(5)]],
-    ids=str.split("0 5 cut more"),
+    ("kind", "items"), [(Stream, GROWN), *((kind, items) for kind in (Stream, Seekable) for items in CHANGED)]
 )
 def test_a_changed_stream_is_refused_unless_that_is_allowed(tmp_path, kind, items):
     before = resumable.files(paused(tmp_path, 4, data=kind(rows())))

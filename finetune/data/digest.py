@@ -30,4 +30,14 @@ def _plain(value: Any) -> Any:
         return [getattr(value, each.name) for each in dataclasses.fields(value)]
     if isinstance(value, bytes):
         return value.hex()
+    if hasattr(value, "__dict__") and not callable(value):
+        return {name: each for name, each in vars(value).items() if _is_data(each)}
     return type(value).__name__  # a repr may hold an address
+
+
+def _is_data(value: Any) -> bool:
+    """An object's other attributes may lead anywhere, such as back to its data set."""
+    values = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
+    if values is not None:
+        return all(map(_is_data, values))
+    return value is None or isinstance(value, str | int | float) or hasattr(value, "tolist")

@@ -37,8 +37,8 @@ class Source(ABC):
     holds_batches: bool
     is_encoded = False
 
-    def measure(self) -> None:  # noqa: B027
-        """Find `length`, where that takes a pass over the data."""
+    def measure(self, known: int | None) -> None:  # noqa: B027
+        """Find `length`, where that takes a pass over the data. `known` is what an earlier launch found."""
 
     @abstractmethod
     def fingerprint(self) -> str: ...

@@ -35,7 +35,7 @@ class StreamSource(Source):
         self._can_seek = _can_seek(stream)
         self._initial_state = _starting_state(stream)
         self._rewind()
-        self._block_size = 1
+        self._block_size, self._reported_length = 1, False
         self._first = next(self._blocks()).items[0]
         self.holds_batches = is_whole_batch(self._first) if holds_batches is None else holds_batches
         self._block_size = 1 if self.holds_batches else _BLOCK
@@ -45,7 +45,10 @@ class StreamSource(Source):
             self.length = None
         self._entries: Iterator[tuple[int, Any, Position]] = iter(())
 
-    def measure(self) -> None:
+    def measure(self, known: int | None) -> None:
+        if known is not None and self._can_seek:  # any other stream is read to resume anyway
+            self.length = known
+            return
         logger.info("Counting the stream's items for the schedule. To skip this, give max_steps and no epochs.")
         self._rewind()
         self.length = sum(len(block.items) for block in self._pass(0))
@@ -120,13 +123,14 @@ class StreamSource(Source):
             if len(items) < self._block_size:
                 break
             state = self._state()
-        if is_whole:
+        if is_whole or start:
             self._check_pass(epoch, start)
 
     def _check_pass(self, epoch: int, count: int) -> None:
         if not count:
             raise FinetuneError(f"The training data is empty in epoch {epoch + 1}. Its __iter__ must start afresh.")
-        if epoch == 0 and self.length not in (None, count):
+        if not self._reported_length and self.length not in (None, count):
+            self._reported_length = True
             logger.warning(
                 "The stream gave %d items, but the schedule was planned for its length, %d.", count, self.length
             )

@@ -104,7 +104,7 @@ def _stack(values: list[Any], fill: int) -> Any:
 def to_device(value: Any, device: torch.device | str) -> Any:
     """A copy of nested features with every tensor on `device`."""
     if isinstance(value, Tensor | Layout):
-        return value.to(device)
+        return value.to(device, non_blocking=torch.device(device).type == "cuda")
     if isinstance(value, Mapping):
         return {key: to_device(item, device) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from finetune.data.batching import Batcher
-from finetune.data.digest import digest
 from finetune.data.sources import open_source
 from finetune.data.windows import Windows
 from finetune.errors import FinetuneError
@@ -37,6 +36,7 @@ from finetune.training.store import Saved, Store
 
 logger = logging.getLogger("finetune")
 
+_LENGTH = "the length of the training data"
 _CHECKPOINT_BYTES_PER_WEIGHT = 12  # with Adam's two moments
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
 
@@ -71,7 +71,9 @@ def assemble(
     elif settings.head_lr is None:
         settings = dataclasses.replace(settings, head_lr=settings.lr)
 
-    windows, settings, steps_per_epoch = _plan_steps(parts, settings, runtime)
+    windows, settings, steps_per_epoch = _plan_steps(
+        parts, settings, runtime, state["course"].get(_LENGTH) if state else None
+    )
     extent = _describe_extent(settings, windows)
     total = progress.total_steps(settings.epochs, settings.max_steps, windows.source.length, windows.items_per_step)
     if state is not None and extent.items() <= state["course"].items():
@@ -86,13 +88,14 @@ def assemble(
     course = {name: getattr(settings, name) for name in changes.COURSE_SETTINGS} | {
         "total steps": total,
         **extent,
+        "batch_size": windows.batch_size if parts.batcher.couples_examples else None,
         "precision": precision.name,
         "training data": windows.source.fingerprint(),
         "dev data": scorer and scorer.fingerprint(),
         "evaluator": scorer and scorer.name,
         "optimizer settings": None if parts.optimizer is None else describe_optimizer(optimizer),
         "optimizer": type(optimizer).__name__,
-        **_describe_model(model),
+        **changes.describe_model(model),
     }
     _check_same_data(course, runtime)
     facts = {"settings": settings.part(TrainingSettings) | {"mirror": None}, "course": course, "plan": plan}
@@ -149,11 +152,11 @@ def _choose_plan(
 
 
 def _plan_steps(
-    parts: Parts, settings: TrainingSettings, runtime: Runtime
+    parts: Parts, settings: TrainingSettings, runtime: Runtime, known_length: int | None
 ) -> tuple[Windows, TrainingSettings, int | None]:
     source = open_source(parts.data, parts.batcher, settings.seed, settings.shuffle)
     if source.length is None and (settings.max_steps is None or settings.epochs is not None):
-        source.measure()
+        source.measure(known_length)
     size = settings.batch_size or defaults.batch_size(source, parts.rules)
     windows = Windows(
         source, parts.batcher, size, settings.accumulation_steps, settings.seed, runtime.rank, runtime.processes
@@ -177,7 +180,7 @@ def _describe_extent(settings: TrainingSettings, windows: Windows) -> dict[str, 
     """All that decides the number of steps."""
     source = windows.source
     step_size = "batches in a step" if source.holds_batches else "batch_size x accumulation_steps"
-    length = {} if source.length is None else {"the length of the training data": source.length}
+    length = {} if source.length is None else {_LENGTH: source.length}
     return {"epochs": settings.epochs, "max_steps": settings.max_steps, step_size: windows.items_per_step, **length}
 
 
@@ -192,17 +195,6 @@ def _selection(settings: TrainingSettings, scorer: Scorer | None) -> Selection:
         metric = metric or scorer.metric
         greater = scorer.direction_of(metric) if greater is None else greater
     return Selection(metric, greater, settings.patience)
-
-
-def _describe_model(model: Model) -> dict[str, Any]:
-    trained = [tuple(weight.shape) for weight in model.parameters() if weight.requires_grad]
-    return {
-        "modules": [type(module).__name__ for module in model],
-        "trained weights": f"{sum(map(math.prod, trained))} in {len(trained)} tensors, digest {digest(trained)}",
-        "head": flatten(getattr(model.head, "get_config", dict)())[0],
-        "dropout": sorted({module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)}),
-        "max_length": getattr(model.upstream, "max_length", None),
-    }
 
 
 def _check_same_data(course: Mapping[str, Any], runtime: Runtime) -> None:

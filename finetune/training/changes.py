@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from finetune.data.digest import digest
 from finetune.errors import FinetuneError
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from finetune.training.state_files import flatten
 
 logger = logging.getLogger("finetune")
 
@@ -18,6 +25,27 @@ COURSE_SETTINGS = (
 
 SCORING = {"dev data", "evaluator", "metric", "greater_is_better"}
 """Changes after which earlier scores cannot be compared with later ones."""
+
+_INCIDENTAL_CONFIG = ("transformers_version", "dtype", "use_cache", "pad_token_id", "problem_type")
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    trained = [tuple(weight.shape) for weight in model.parameters() if weight.requires_grad]
+    return {
+        "modules": [type(module).__name__ for module in model],
+        "trained weights": f"{sum(map(math.prod, trained))} in {len(trained)} tensors, digest {digest(trained)}",
+        "head": flatten(getattr(model.head, "get_config", dict)())[0],
+        "dropout": sorted({module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)}),
+        "upstream": _describe_config(model.upstream.transformer.config)
+        if isinstance(model.upstream, Upstream)
+        else None,
+        "max_length": getattr(model.upstream, "max_length", None),
+    }
+
+
+def _describe_config(config: Any) -> dict[str, Any]:
+    values = {name: value for name, value in config.to_dict().items() if isinstance(value, str | int | float)}
+    return {name: values[name] for name in values if not name.startswith("_") and name not in _INCIDENTAL_CONFIG}
 
 
 def check_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *, was_finished: bool, allow: bool) -> set[str]:

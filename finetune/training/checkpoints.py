@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import logging
 import re
+import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class Checkpoints:
         if candidates:
             raise FinetuneError(
                 f"No whole checkpoint is left to continue from in {self.path}. Restore one from a copy, "
-                "or move that folder away to go on from the best model's weights alone."
+                "or start a run in another folder from this one's best model."
             )
         return None
 
@@ -69,6 +70,13 @@ class Checkpoints:
         for path in itertools.takewhile(lambda path: path != chosen, reversed(self.oldest_first())):
             target = path.rename(path.with_name(f"set-aside-{path.name}-{uuid.uuid4().hex[:6]}"))
             logger.info("Moved %s to %s. Delete it when you no longer need it.", path.name, target)
+
+    def set_aside_copies(self, paths: Sequence[Path]) -> None:
+        target = self.path / f"set-aside-model-{uuid.uuid4().hex[:6]}"
+        with sealed.sealing(target, {}) as folder:
+            for path in filter(Path.exists, paths):
+                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+        logger.info("Kept a copy of the earlier model in %s. Delete it when you no longer need it.", target)
 
     def best_folders(self) -> set[str | None]:
         """The best models that resuming from any of the checkpoints would need."""

@@ -8,22 +8,21 @@ import json
 import logging
 import re
 import shutil
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import Any
-
-import fsspec
 
 from finetune.errors import FinetuneError
+from finetune.training.remote_files import RemoteFiles
+from finetune.training.sealed import MANIFEST, find_damage
+from heads.storage import checksum
 
 logger = logging.getLogger("finetune")
 
 _RUN = "run.json"
 _RECORDS = ("metrics.jsonl", "log.out", "hyperparams.json")
 _POINTER = "best/pointer.json"
-_MANIFEST = "manifest.json"
+_PROBE = ".finetune-probe"
 _SEALED_NAME = re.compile(r"step-(\d+)[\w-]*")
 
 
@@ -35,7 +34,7 @@ class Mirror:
         self._shown_url = re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", url)
         self._damaged: set[str] = set()
         try:
-            self._store = _Store(url)
+            self._store = RemoteFiles(url)
         except ImportError as error:
             remedy = str(error)
             if url.startswith(("s3://", "s3a://")):
@@ -58,11 +57,25 @@ class Mirror:
                 self._store.require_bucket()
             return content
 
+    def check_usable(self, folder: Path) -> None:
+        """Refuse, before anything is changed, a place that cannot be written or whose files are not a run's."""
+        description = self.read(_RUN)
+        with self._trying_to("write to"):
+            self._refuse_own_folder(folder)
+            if description is None or b'"run_id"' not in description:
+                taken = [name for name in (_RUN, *_RECORDS, _POINTER) if self._store.read(name) is not None]
+                for name in taken + self._remote_sealed("checkpoints") + self._remote_sealed("best"):
+                    raise FinetuneError(
+                        f"{name} in the mirror {self._shown_url} was not written by a run, and would be replaced. "
+                        "Choose another place."
+                    )
+            self._store.write(_PROBE, b"")
+            self._store.remove(_PROBE)
+
     def push(self, folder: Path) -> None:
         """Upload what is new, then remove the sealed folders that are gone. A kill leaves the remote resumable."""
         with self._trying_to("write to"):
-            if self._store.is_at(folder):
-                raise FinetuneError(f"The mirror {self._shown_url} is the run folder itself. Choose another place.")
+            self._refuse_own_folder(folder)
             # Read first, so that it cannot name a folder that appears during the upload.
             pointer = _read(folder / _POINTER)
             # Required: an empty or mistaken folder must not pass for a run whose checkpoints are all gone.
@@ -84,7 +97,9 @@ class Mirror:
             return False
         with self._trying_to("download"):
             has_local_run = (folder / _RUN).is_file()
-            local_step = _newest_step(_local_manifests(folder, "checkpoints"))
+            local_step = _newest_step(
+                name for name in _local_manifests(folder, "checkpoints") if not find_damage(folder / name)
+            )
             checkpoints = self._remote_manifests("checkpoints")
             if has_local_run and _newest_step(checkpoints) <= local_step:
                 return False
@@ -129,11 +144,15 @@ class Mirror:
         except Exception as error:  # Each store's client has exception classes of its own.
             raise FinetuneError(f"Cannot {action} the mirror {self._shown_url}: {str(error) or repr(error)}") from error
 
+    def _refuse_own_folder(self, folder: Path) -> None:
+        if self._store.is_at(folder):
+            raise FinetuneError(f"The mirror {self._shown_url} is the run folder itself. Choose another place.")
+
     def _remote_sealed(self, parent: str) -> list[str]:
         return _sealed(parent, self._store.folders_in(parent))
 
     def _remote_manifests(self, parent: str) -> dict[str, bytes]:
-        manifests = {name: self._store.read(f"{name}/{_MANIFEST}") for name in self._remote_sealed(parent)}
+        manifests = {name: self._store.read(f"{name}/{MANIFEST}") for name in self._remote_sealed(parent)}
         return {name: manifest for name, manifest in manifests.items() if manifest is not None}
 
     def _upload_sealed(self, folder: Path, parent: str) -> None:
@@ -149,27 +168,27 @@ class Mirror:
             self._remove_sealed(name)
             for file in files:
                 self._store.upload(folder / name / file, f"{name}/{file}")
-            self._store.write(f"{name}/{_MANIFEST}", manifest)
+            self._store.write(f"{name}/{MANIFEST}", manifest)
             self._damaged.discard(name)
 
     def _remove_sealed(self, name: str) -> None:
-        self._store.remove(f"{name}/{_MANIFEST}")
+        self._store.remove(f"{name}/{MANIFEST}")
         self._store.remove_folder(name)
 
     def _stage(self, folder: Path, name: str, manifest: bytes) -> bool:
         """Download a sealed folder beside its place, unless it is here already. Return False if it is damaged."""
         partial = _aside(folder / name)
         shutil.rmtree(partial, ignore_errors=True)
-        if _read(folder / name / _MANIFEST) == manifest:
+        if _read(folder / name / MANIFEST) == manifest and not find_damage(folder / name):
             return True
         try:
             partial.mkdir(parents=True)
             for file, expected in _listed_files(manifest).items():
                 if not self._store.download(f"{name}/{file}", partial / file):
                     raise _Damaged(f"{file} is missing")
-                if _size_and_checksum(partial / file) != expected:
+                if checksum(partial / file) != expected:
                     raise _Damaged(f"{file} does not match its checksum")
-            (partial / _MANIFEST).write_bytes(manifest)
+            (partial / MANIFEST).write_bytes(manifest)
         except _Damaged as damage:
             shutil.rmtree(partial)
             logger.warning("%s in the mirror %s is damaged and is left out: %s.", name, self._shown_url, damage)
@@ -189,94 +208,17 @@ class Mirror:
             partial.replace(folder / name)
 
 
-class _Store:
-    """The few file operations that a mirror needs, by name under its root. None of them expands wildcards."""
-
-    def __init__(self, url: str) -> None:
-        # An instance of our own, since a shared one keeps the credentials and listings of its first user.
-        self._fs, root = fsspec.url_to_fs(url, skip_instance_cache=True)
-        self._root = root.rstrip("/")
-        # S3, GCS and Azure. They write a file atomically, have no real folders, and `makedirs` would make a bucket.
-        self._has_buckets = hasattr(self._fs, "split_path")
-
-    def forget_listings(self) -> None:
-        self._fs.invalidate_cache()
-
-    def is_at(self, folder: Path) -> bool:
-        return "file" in self._fs.protocol and Path(self._root).resolve() == folder.resolve()
-
-    def require_bucket(self) -> None:
-        if not self._has_buckets:
-            return
-        bucket = self._fs.split_path(self._root)[0]
-        try:
-            with suppress(PermissionError):  # Access may be granted for one prefix only.
-                self._fs.info(bucket)
-        except FileNotFoundError:
-            raise FileNotFoundError(f"the bucket {bucket!r} does not exist. Create it, or correct the URL.") from None
-
-    def folders_in(self, name: str) -> list[str]:
-        try:
-            entries = self._fs.ls(self._path(name), detail=True)
-        except FileNotFoundError:
-            return []
-        return [entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory"]
-
-    def read(self, name: str) -> bytes | None:
-        try:
-            return self._fs.cat_file(self._path(name))
-        except FileNotFoundError:
-            return None
-
-    def write(self, name: str, content: bytes) -> None:
-        """Replace a small file atomically."""
-        path = self._writable_path(name)
-        if self._has_buckets:
-            self._fs.pipe_file(path, content)
-        else:
-            parent, _, base = path.rpartition("/")
-            self._fs.pipe_file(f"{parent}/.partial-{base}", content)
-            self._fs.mv(f"{parent}/.partial-{base}", path)
-
-    def upload(self, source: Path, name: str) -> None:
-        self._fs.put_file(str(source), self._writable_path(name))
-
-    def download(self, name: str, target: Path) -> bool:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self._fs.get_file(self._path(name), str(target))
-        except FileNotFoundError:
-            return False
-        return True
-
-    def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            self._fs.rm_file(self._path(name))
-
-    def remove_folder(self, name: str) -> None:
-        entries: dict[str, Any] = self._fs.find(self._path(name), withdirs=not self._has_buckets, detail=True)
-        for path in sorted(entries, reverse=True):  # What a folder holds comes before the folder.
-            with suppress(FileNotFoundError):
-                (self._fs.rmdir if entries[path]["type"] == "directory" else self._fs.rm_file)(path)
-
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}"
-
-    def _writable_path(self, name: str) -> str:
-        path = self._path(name)
-        if not self._has_buckets:
-            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-        return path
-
-
 class _Damaged(Exception):
     """A sealed folder does not hold what its manifest says."""
 
 
-def _listed_files(manifest: bytes) -> dict[str, tuple[int, int]]:
+def _listed_files(manifest: bytes) -> dict[str, dict[str, int]]:
     """Return the size and checksum of each file in a manifest."""
     try:
-        files = {name: (entry["bytes"], entry["crc32"]) for name, entry in json.loads(manifest)["files"].items()}
+        files = {
+            name: {"bytes": entry["bytes"], "crc32": entry["crc32"]}
+            for name, entry in json.loads(manifest)["files"].items()
+        }
     except (ValueError, LookupError, TypeError, AttributeError):
         raise _Damaged("its manifest is unreadable") from None
     for name in files:
@@ -284,14 +226,6 @@ def _listed_files(manifest: bytes) -> dict[str, tuple[int, int]]:
         if path.anchor or not path.parts or ".." in path.parts:
             raise _Damaged(f"its manifest names {name!r}, which is not inside it")
     return files
-
-
-def _size_and_checksum(path: Path) -> tuple[int, int]:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            checksum = zlib.crc32(chunk, checksum)
-        return file.tell(), checksum
 
 
 def _sealed(parent: str, names: Iterable[str]) -> list[str]:
@@ -308,8 +242,8 @@ def _newest_step(names: Iterable[str]) -> int:
 
 
 def _local_manifests(folder: Path, parent: str) -> dict[str, bytes]:
-    names = _sealed(parent, (path.parent.name for path in (folder / parent).glob(f"*/{_MANIFEST}")))
-    return {name: (folder / name / _MANIFEST).read_bytes() for name in names}
+    names = _sealed(parent, (path.parent.name for path in (folder / parent).glob(f"*/{MANIFEST}")))
+    return {name: (folder / name / MANIFEST).read_bytes() for name in names}
 
 
 def _points_at_whole_folder(pointer: bytes, folder: Path) -> bool:
@@ -332,6 +266,6 @@ def _move_into_place(target: Path) -> None:
     if not _aside(target).exists():
         return
     if target.exists():
-        (target / _MANIFEST).unlink(missing_ok=True)
+        (target / MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(target)
     _aside(target).rename(target)

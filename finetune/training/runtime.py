@@ -48,7 +48,14 @@ class Runtime:
         if not alone and launched_processes() > 1:
             from accelerate import PartialState
 
+            local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            if self.device.type == "cuda" and (present := torch.cuda.device_count()) < local:
+                raise FinetuneError(f"{local} processes need a GPU each, but there are {present}. Start fewer.")
             state = PartialState(cpu=self.device.type == "cpu")
+            if state.device.type != self.device.type:
+                raise FinetuneError(
+                    f"These processes were set up on {state.device.type}. Leave --device (device=) out."
+                )
             self.rank, self.processes = dist.get_rank(), dist.get_world_size()
             if self.device.type != "cpu":
                 self.device = state.device

@@ -18,7 +18,7 @@ from finetune.training import sealed
 from finetune.training.best_model import BestModels
 from finetune.training.checkpoints import Checkpoints
 from finetune.training.mirror import Mirror
-from finetune.training.run_folder import RUN_DESCRIPTION, RunFolder
+from finetune.training.run_folder import METRICS, RUN_DESCRIPTION, RunFolder
 from finetune.training.runtime import Runtime
 from finetune.training.state_files import read_state
 
@@ -102,6 +102,8 @@ class Store:
             raise FinetuneError(f"The output {self.folder.path} is a file. Give a folder.")
         stack.enter_context(self.folder.locked())
         self.folder.check_usable(continues=settings.continues, overwrite=settings.overwrite, remedies=self._remedies)
+        if self._mirror is not None:
+            self._mirror.check_usable(self.folder.path)
         self._pull()
         if not settings.continues:
             return None
@@ -109,6 +111,11 @@ class Store:
             return Saved(checkpoint, read_state(checkpoint))
         # A run that was killed before its first checkpoint starts again, whatever best model it had saved.
         if self.folder.has_model() and self.folder.description().get("has_checkpoint", True):
+            if self.folder.description().get("command") and not settings.allow_changes:
+                raise FinetuneError(
+                    f"The checkpoints of {self.folder.path} are gone, so its run cannot continue; its model is whole. "
+                    "To train on from those weights, give it as --model with another --output."
+                )
             return Saved(self.folder.path, None)
         return None
 
@@ -117,13 +124,15 @@ class Store:
             if self._mirror is not None:
                 self._mirror.clear()
             self.folder.clear()
-        elif saved.state is not None:
+        elif saved.state is None:  # the run starts over, and will replace both
+            self._checkpoints.set_aside_copies([*self.folder.model_entries(), self.folder.path / METRICS])
+        else:
             self._checkpoints.set_aside_after(saved.folder)
             if best_folder is not None:
                 self._best.point_at(best_folder)
                 self._prune_best(best_folder)
         self.folder.describe(has_checkpoint=saved is not None, **facts)
-        if self._mirror is not None:  # a mirror that cannot be written is an error now, and a warning later
+        if self._mirror is not None:
             self._mirror.push(self.folder.path)
 
     def _prune_best(self, current: str | None) -> None:
