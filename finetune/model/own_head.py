@@ -22,6 +22,15 @@ def is_present(model: Any) -> bool:
     return model.base_model is not model or "labels" in inspect.signature(model.forward).parameters
 
 
+def language_task(model: Any) -> str | None:
+    """The task that the model's head is for, if it predicts tokens."""
+    if model.config.is_encoder_decoder:
+        return "seq2seq" if _is_kind(model, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES) else None
+    if _is_kind(model, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES) and not getattr(model.config, "causal", False):
+        return "masked-lm"
+    return "causal-lm" if _is_kind(model, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) else None
+
+
 def input_names(model: Any) -> set[str]:
     """The arguments that the model's forward names; through `**kwargs`, those of the class it extends too."""
     names: set[str] = set()
@@ -49,7 +58,8 @@ def has_separable_loss(model: Any) -> bool:
 
 def collate(model: Any, examples: Sequence[Example], pad_id: int) -> Features:
     # A decoder's classifier finds the last token by the padding id, and refuses batches without one.
-    if getattr(model.config, "pad_token_id", None) is None:
+    # A language model gets none: once saved, it would freeze the embedding of the end token that stands in.
+    if getattr(model.config, "pad_token_id", None) is None and language_task(model) != "causal-lm":
         model.config.pad_token_id = pad_id
     return collate_padded(examples, pad_id)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,15 @@ import transformers
 from safetensors.torch import load_file
 
 from finetune.errors import FinetuneError
+
+logger = logging.getLogger("finetune")
+
+# For each task: the architecture that it needs, the class that loads it, and a model to suggest.
+_LANGUAGE_MODELS = {
+    "causal-lm": ("decoder", "AutoModelForCausalLM", "distilbert/distilgpt2"),
+    "masked-lm": ("encoder", "AutoModelForMaskedLM", "distilbert/distilbert-base-uncased"),
+    "seq2seq": ("encoder-decoder", "AutoModelForSeq2SeqLM", "google-t5/t5-small"),
+}
 
 
 @contextmanager
@@ -46,6 +56,22 @@ def load_base_model(name: str) -> Any:
         has_encoder_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         factory = transformers.AutoModelForTextEncoding if has_encoder_class else transformers.AutoModel
     return _load(factory, name, trust_remote_code=False)
+
+
+def load_language_model(name: str, task: str) -> Any:
+    """The model with the head that predicts tokens for `task`."""
+    wanted, factory, suggestion = _LANGUAGE_MODELS[task]
+    if (found := architecture_of(name)) != wanted:
+        suited = next(other for other, (architecture, *_) in _LANGUAGE_MODELS.items() if architecture == found)
+        raise FinetuneError(
+            f"The task {task} is for {wanted} models, and {name} is of the {found} kind. "
+            f"Give a --model such as {suggestion}, or use --task {suited}."
+        )
+    # Many encoders are published without their head, which is small and quick to learn again.
+    model = _load(getattr(transformers, factory), name, may_lack_head=task == "masked-lm", trust_remote_code=False)
+    if task == "causal-lm" and model.loss_type is None:  # GPT-2 would warn, and then take this one
+        model.loss_type = "ForCausalLM"
+    return model
 
 
 def architecture_of(name: str) -> Literal["encoder", "decoder", "encoder-decoder"]:
@@ -87,12 +113,14 @@ def restore_weights(model: Any, folder: Path) -> None:
     model.load_state_dict(saved, strict=False)
 
 
-def _load(factory: Any, name: str, **options: Any) -> Any:
+def _load(factory: Any, name: str, may_lack_head: bool = False, **options: Any) -> Any:
     with _loading("model", name):
         model, report = factory.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
     # A base model's pooler is absent from many checkpoints, and we never use it.
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
-    if missing:
+    if missing and may_lack_head and not any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
+        logger.warning("%s has no head that predicts tokens. A fresh one is trained, which takes more steps.", name)
+    elif missing:
         raise FinetuneError(
             f"{name} lacks {len(missing)} of the model's weights, first {missing[0]}. Use a complete checkpoint."
         )

@@ -1,0 +1,159 @@
+"""Writing a target text for each source text, with an encoder and a decoder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from evaluators import Evaluator
+from evaluators.generation import GenerationEvaluator
+from finetune.data.batching import MicroBatch
+from finetune.data.language_files import read_language_file
+from finetune.errors import FinetuneError
+from finetune.model.generation import generate
+from finetune.model.sequential import Model
+from finetune.settings import ReadingSettings, RunSettings
+from finetune.tasks.base import Rows, texts_of
+from finetune.tasks.language import Example, LanguageTask, encodable, has_written_targets, own_examples
+from finetune.tasks.sample import Sample
+from finetune.training.defaults import Rules
+from finetune.training.inference import Decode
+from finetune.training.scoring import Pairs
+
+logger = logging.getLogger("finetune")
+
+_LONGEST = 1024
+_NEW_TOKENS = 128
+_MEASURED_ROWS = 2000
+
+
+class _Reference(NamedTuple):
+    source: str
+    target: str
+
+
+class TextsOrLoss(GenerationEvaluator):
+    """The default for a model from parts. Tokenized rows have no texts to compare, and then the loss decides."""
+
+    metric = None
+
+    def evaluate(self, predictions: Sequence, references: Sequence) -> Mapping[str, Any]:
+        return {} if None in predictions else super().evaluate(predictions, references)
+
+
+class Seq2Seq(LanguageTask):
+    name = "seq2seq"
+    options = ("max_new_tokens", "beams")
+    row_keys = "a 'source' and a 'target'"
+
+    @classmethod
+    def reason_for(cls, sample: Sample) -> str | None:
+        is_clear = has_written_targets(sample) and sample.architecture == "encoder-decoder"
+        return "its targets are texts and the model is an encoder-decoder" if is_clear else None
+
+    @classmethod
+    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
+        return read_language_file(path, settings, known, labelled, with_target=True)
+
+    @classmethod
+    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {"text": row["source"], "group": row.get("group")}
+
+    @classmethod
+    def build(cls, settings: RunSettings, rows: Rows) -> Model:
+        if settings.dev or settings.test or settings.dev_fraction != 0:
+            _check_installed()
+        model = cls.load_model(settings, _LONGEST)
+        task = cls(model)
+        measured = rows[:: -(-len(rows) // _MEASURED_ROWS)]
+        targets = [task._target_ids(text) for row in measured for text in task.texts_in(row, "target")]
+        if unknown := sum(task.tokenizer.unk_token_id in ids for ids in targets):
+            logger.warning(
+                "%d of %d targets checked hold characters that this model's tokenizer lacks, and that it cannot write.",
+                *(unknown, len(targets)),
+            )
+        longest = min(max(map(len, targets)) * 5 // 4 + 1, task.max_length - 2)
+        model.metadata |= {"max_new_tokens": settings.max_new_tokens or longest, "beams": settings.beams}
+        task.new_tokens({}, _NEW_TOKENS)  # refuses a number that the model cannot take
+        return model
+
+    def own_rules(self) -> Rules:
+        # The T5 family was pretrained with Adafactor, which leaves large weights that need a higher rate.
+        is_t5 = "t5" in self.transformer.config.model_type
+        return Rules(lr_factor=4.0 if is_t5 else 1.0, head_lr=None, batch_size=16, wanted_steps=2000)
+
+    def default_evaluator(self) -> Evaluator:
+        return GenerationEvaluator() if self.model.metadata.get("task") == self.name else TextsOrLoss()
+
+    def examples_of(self, row: Mapping[str, Any]) -> list[Example]:
+        source, examples = self.input_of(row), []
+        for target in self.texts_in(row, "target"):
+            ids = self._target_ids(target)
+            example = {
+                "labels": ids[: self.max_length],  # a cut takes the end token too
+                "truncated": source["truncated"] or len(ids) > self.max_length,
+                "for_decoding": source["for_decoding"] | {"target": target},
+            }
+            examples.append(source | example)
+        return examples
+
+    def pairs_for(self, evaluator: Evaluator) -> Decode:
+        if not isinstance(evaluator, GenerationEvaluator):
+            return super().pairs_for(evaluator)
+
+        def pairs(output: Any, batch: MicroBatch) -> Pairs:
+            if own_examples(batch):
+                _check_installed()
+                return self.decoded_pairs(output, batch)
+            if isinstance(evaluator, TextsOrLoss):
+                return [(None, None)] * batch.size
+            raise FinetuneError(f"To score generated texts, give rows with {self.row_keys}, and no collate_fn.")
+
+        return pairs
+
+    def decoded_pairs(self, output: Any, batch: MicroBatch) -> Pairs:
+        if not (examples := own_examples(batch)):
+            return self.raw_pairs(output, batch)
+        references = [_Reference(**example["for_decoding"]) for example in examples]
+        return [(record["text"], each) for record, each in zip(self.records_of(examples), references, strict=True)]
+
+    def finish(self, pairs: Pairs) -> Pairs:
+        """One pair for each source, with all its targets as references."""
+        if not all(isinstance(reference, _Reference) for _, reference in pairs):
+            return pairs
+        grouped: dict[str, tuple[str, list[str]]] = {}
+        for text, (source, target) in pairs:
+            grouped.setdefault(source, (text, []))[1].append(target)
+        return list(grouped.values())
+
+    def as_row(self, item: Any) -> Any:
+        return super().as_row(item) if isinstance(item, Mapping) else {"text": texts_of(item, [1])[0]}
+
+    def input_of(self, row: Mapping[str, Any], **options: Any) -> Example:
+        source = self.text_in(row, "source", "text")
+        (before, after), ids = self.frame, self.ids(source)
+        room = self.max_length - len(before) - len(after)
+        return {
+            "input_ids": before + ids[:room] + after or self.ends[:1],
+            "truncated": len(ids) > room,
+            "for_decoding": {"source": source},
+        }
+
+    def records_of(self, examples: Sequence[Example], **options: Any) -> list[Any]:
+        sources = [tuple(example["input_ids"]) for example in examples]
+        distinct = list(dict.fromkeys(sources))
+        length, beams = self.new_tokens(options, _NEW_TOKENS), self.model.metadata.get("beams", 1)
+        written = dict(zip(distinct, generate(self.transformer, distinct, length, self.ends, beams), strict=True))
+        return [{"text": self.decoded(written[source]).strip()} for source in sources]
+
+    def _target_ids(self, text: str) -> list[int]:
+        ids = self.tokenizer(text_target=encodable(text), verbose=False)["input_ids"]
+        return ids if set(ids[-2:]) & set(self.ends) else [*ids, self.ends[0]]  # mBART's language code comes last
+
+
+def _check_installed() -> None:
+    try:
+        GenerationEvaluator.check_installed()
+    except ImportError as error:
+        raise FinetuneError(str(error)) from None

@@ -1,0 +1,10 @@
+import tiny
+import transformers
+
+
+def write(folder):
+    model = tiny.save_pretrained(
+        folder / "model", "t5", kind=transformers.AutoModelForSeq2SeqLM, decoder_start_token_id=1, num_decoder_layers=2
+    )
+    rows = [{"source": row["text"], "target": " ".join(row["text"].split()[::-2])} for row in tiny.rows(16)]
+    return {"model": str(model), "train": str(tiny.write_csv(folder / "train.csv", rows)), "task": "seq2seq"}
