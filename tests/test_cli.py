@@ -80,7 +80,11 @@ def plain_probabilities(run, *texts):
     model = transformers.AutoModel.from_pretrained(run / "0_Upstream")
     head = load_file(run / "1_ClassificationHead/model.safetensors")
     inputs = (tokenizer(*([text] for text in each), return_tensors="pt") for each in zip(*texts, strict=True))
-    pooled = torch.cat([model(**each).last_hidden_state.mean(1) for each in inputs])
+    states = [model(**each).last_hidden_state for each in inputs]
+    if len(texts) == 2:  # pairs get BERT's own head
+        pooled = (torch.cat([each[:, 0] for each in states]) @ head["pooler.weight"].T + head["pooler.bias"]).tanh()
+    else:
+        pooled = torch.cat([each.mean(1) for each in states])
     return (pooled @ head["classifier.weight"].T + head["classifier.bias"]).softmax(1).detach()
 
 
@@ -224,6 +228,21 @@ def test_balanced_class_weights_are_scikit_learns(train, tmp_path):
     train(rows, "--class-weights", "balanced", "--dev-fraction", 0)
     expected = compute_class_weight("balanced", classes=np.array(tiny.LABELS), y=[row["label"] for row in rows])
     assert finetune.Model.load(tmp_path / "run").head.class_weights == pytest.approx(expected)
+
+
+def test_label_names_stand_for_ids_in_training_and_later(train, tmp_path):
+    names = ["number", "plant", "animal", "colour"]
+    (tmp_path / "names.txt").write_text("\n".join(names) + "\n")
+    numbered = [row | {"label": names.index(row["label"])} for row in TEST]
+    train(numbered, "--label-names", tmp_path / "names.txt", "--class-weights", "balanced")
+    (tmp_path / "names.txt").unlink()
+    predictor = finetune.load(tmp_path / "run")
+    assert predictor.model.head.labels == names
+    expected = predictor.evaluate(TEST)
+    assert predictor.evaluate(tmp_path / "train.csv") == expected
+    assert predictor.evaluate(tiny.write_csv(tmp_path / "named.csv", TEST)) == expected
+    with pytest.raises(finetune.FinetuneError, match="line 3: the label '4' is not an id from 0 to 3"):
+        predictor.evaluate(tiny.write_csv(tmp_path / "bad.csv", [numbered[0], {"text": "cat", "label": 4}]))
 
 
 def test_flags_take_precedence_over_the_config_file(train, tmp_path):

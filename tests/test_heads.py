@@ -48,6 +48,8 @@ def plain_logits(head, body, states):
         responses = [functional.conv1d(states.T, each.weight, each.bias, padding="same") for each in head.body.filters]
         states = torch.cat(responses).T.relu()
     pooled = plain_pool(head.pooling, states)
+    if body == "pooler":
+        pooled = head.pooler(pooled).tanh()
     return head.classifier(functional.gelu(head.dense(pooled)) if body == "feedforward" else pooled)
 
 
@@ -85,6 +87,30 @@ def test_each_body_runs_in_mixed_precision(sequences, body, mode):
     with torch.autocast("cpu", torch.bfloat16):
         found = head(features)
     assert_close(found, head(features), atol=0.05, rtol=0.05)
+
+
+def test_the_default_for_pairs_on_bert_equals_its_stock_classifier(tmp_path):
+    folder = tiny.save_pretrained(tmp_path / "bert")
+    pairs = [row | {"text_pair": other["text"]} for row, other in zip(tiny.rows(6), tiny.rows(6, seed=1), strict=True)]
+    train = tiny.write_csv(tmp_path / "train.csv", pairs)
+    finetune.train(model=folder, train=train, output=tmp_path / "run", max_steps=2, lr=0, dev_fraction=0)
+    model = finetune.Model.load(tmp_path / "run")
+    stock = transformers.BertForSequenceClassification.from_pretrained(folder, num_labels=3)
+    stock.classifier.load_state_dict(model.head.classifier.state_dict())
+    texts = [row["text"] for row in pairs], [row["text_pair"] for row in pairs]
+    labels = torch.tensor([tiny.LABELS.index(row["label"]) for row in pairs])
+    expected = stock(**tiny.tokenizer()(*texts, padding=True, return_tensors="pt"), labels=labels)
+    found = model(model.upstream.collate(model.upstream.encode(pairs)))
+    assert_close(found, (expected.loss, expected.logits))
+
+
+@pytest.mark.parametrize(("lr", "head_lr", "moving"), [(0.01, 0, "pooler"), (0, 0.01, "classifier")])
+def test_the_pooler_trains_at_the_bodys_rate(lr, head_lr, moving, tmp_path):
+    model = tiny.classifier(body="pooler", pooling="first")
+    before = tiny.weights(model.head)
+    finetune.Trainer(model, tiny.rows(6), output=tmp_path, max_steps=3, lr=lr, head_lr=head_lr).fit()
+    moved = {name for name, value in tiny.weights(model.head).items() if not torch.equal(value, before[name])}
+    assert moved == {f"{moving}.weight", f"{moving}.bias"}
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])

@@ -94,7 +94,7 @@ def saved(run, tmp_path):
 def new_process(run, tmp_path_factory):
     """One process for all that needs a fresh one: (our predictions, its predictions, the libraries it imported)."""
     folder, models = tmp_path_factory.mktemp("models"), dict([run])
-    for body, family in zip(BODIES, ["gpt2", "roberta", "mpnet", "t5", "llama"], strict=True):
+    for body, family in zip(BODIES, ["gpt2", "bert", "roberta", "mpnet", "t5", "llama"], strict=True):
         models[folder / body] = model = tiny.classifier(family, body=body, pooling="attention", class_weights=[1, 2, 3])
         nn.init.normal_(model.head.pooling.query)
         model.save(folder / body)

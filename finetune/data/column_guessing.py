@@ -12,13 +12,15 @@ from finetune.data.column_names import (
     is_id_name,
     is_label_name,
     is_text_name,
+    name_words,
     pair_stem,
 )
-from finetune.data.column_profiles import Profile, profile
+from finetune.data.column_profiles import Profile, is_number, profile
 from finetune.data.tables import Table
 from finetune.errors import FinetuneError
 
 _SAMPLE_SIZE = 5000
+_TARGET_NAMES = frozenset({"score", "rating", "value", "similarity", "relatedness"})
 
 
 def list_columns(names: Sequence[str]) -> str:
@@ -74,6 +76,23 @@ class ColumnGuesser:
         if len(candidates) == 1:
             return candidates[0]
         raise self._doubt("label", candidates, "Choose one with --label-column.")
+
+    def number(self, texts: Sequence[str], group: str | None) -> str:
+        """The column of a numeric target. A few other values do not hide it, so that they can be reported."""
+        free = [name for name in self.table.columns if name not in (*texts, group) and not is_id_name(name)]
+        candidates = [name for name in free if self._holds_measures(name)]
+        candidates = _narrow(candidates, lambda name: canonical(name) in PLAIN_LABEL_NAMES | {"target", "y"})
+        candidates = _narrow(candidates, lambda name: not _TARGET_NAMES.isdisjoint(name_words(name)[-1:]))
+        candidates = _narrow(candidates, is_label_name)
+        if len(candidates) > 1:
+            raise self._doubt("label", candidates, "Choose one with --label-column.")
+        return candidates[0] if candidates else self.label(texts, group)
+
+    def _holds_measures(self, name: str) -> bool:
+        """Mostly numbers, which do not merely count the rows."""
+        values = [text for row in self.table.rows[:_SAMPLE_SIZE] if (text := _scalar_text(row.get(name)).strip())]
+        counts_rows = any(values == [str(i + start) for i in range(len(values))] for start in (0, 1))
+        return not counts_rows and sum(map(is_number, values)) > len(values) / 2
 
     def could_be_texts(self, names: Sequence[str]) -> bool:
         """False if one of them holds no prose while another column does, or if they look like a text and its label."""

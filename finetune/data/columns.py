@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ def find_columns(
     group: str | None = None,
     remembered: Columns | None = None,
     need_label: bool = True,
+    numeric_label: bool = False,
 ) -> Columns:
     """Each column is the one asked for, else the one that training used (`remembered`), else the obvious one."""
     texts = _chosen_texts(table, [text] if isinstance(text, str) else text or (), remembered)
@@ -58,19 +59,35 @@ def find_columns(
     texts = texts or guesser.texts(len(remembered.text) if remembered else None, label=label, group=group)
     if not need_label:
         return Columns(texts, None, group)
-    return Columns(texts, guesser.label(texts, group) if label is None else label, group)
+    guess = guesser.number if numeric_label else guesser.label
+    return Columns(texts, guess(texts, group) if label is None else label, group)
 
 
-def labelled_rows(table: Table, columns: Columns) -> list[dict[str, Any]]:
-    """The rows that have their texts and a label, as {"text", ["text_pair",] "label", "line", ["group"]}."""
-    if columns.label is None:
+def choose_columns(table: Table, choices: Sequence[str], flag: str) -> list[str]:
+    """The columns that an option gives by name or number."""
+    return [_chosen(table, choice, flag) for choice in choices]
+
+
+def labelled_rows(
+    table: Table, columns: Columns, read_label: Callable[[dict[str, Any]], Any] | None = None
+) -> list[dict[str, Any]]:
+    """The rows that have their texts and a label, as {"text", ["text_pair",] "label", "line", ["group"]}.
+
+    `read_label` takes the label from a row in place of its column: None if it has none, a ValueError if it is bad.
+    """
+    if columns.label is None and read_label is None:
         raise ValueError("labelled_rows needs a label column")
     usable, skipped = [], []
     for row, line in zip(table.rows, table.lines, strict=True):
         texts = _texts(table, row, line, columns)
-        # An accent can be stored in two ways that look the same, and must not make two classes.
-        label = unicodedata.normalize("NFC", _value(table, row, line, columns.label).strip())
-        if not label or not all(map(str.strip, texts.values())):
+        if read_label is None:
+            label = label_text(_value(table, row, line, str(columns.label))) or None
+        else:
+            try:
+                label = read_label(row)
+            except ValueError as error:
+                raise FinetuneError(f"{table.path}, line {line}: {error}.") from None
+        if label is None or not all(map(str.strip, texts.values())):
             skipped.append(line)
             continue
         example = {**texts, "label": label, "line": line}
@@ -79,13 +96,19 @@ def labelled_rows(table: Table, columns: Columns) -> list[dict[str, Any]]:
         usable.append(example)
 
     if not usable:
+        place = "" if columns.label is None else f" (in {columns.label!r})"
         raise FinetuneError(
-            f"{table.path}: no row has both a text (in {list_columns(columns.text)}) and a label "
-            f"(in {columns.label!r}). Fill them in, or choose others with --text-column and --label-column."
+            f"{table.path}: no row has both a text (in {list_columns(columns.text)}) and a label"
+            f"{place}. Fill them in, or choose others with --text-column and --label-column."
         )
     if skipped:
         logger.warning("%s: skipped %s.", table.path, _describe_rows(skipped, "with no text or no label"))
     return usable
+
+
+def label_text(value: Any) -> str:
+    """An accent can be stored in two ways that look the same, and must not make two classes."""
+    return unicodedata.normalize("NFC", value.strip() if isinstance(value, str) else json.dumps(value))
 
 
 def text_rows(table: Table, columns: Columns) -> list[dict[str, Any]]:

@@ -1,0 +1,166 @@
+"""What classification, multilabel and regression share: a table of texts or pairs, and a head that pools each."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from finetune.data.columns import Columns, find_columns, text_rows
+from finetune.data.label_names import read_label_names
+from finetune.data.tables import Table
+from finetune.errors import FinetuneError
+from finetune.model.collation import sequences_of
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from finetune.settings import ReadingSettings, RunSettings, flag
+from finetune.tasks.base import FileTask, Rows, texts_of
+from finetune.tasks.pooled_windows import in_windows
+from finetune.tasks.sample import open_table
+from finetune.training.defaults import Rules
+from heads.pooled import PooledHead
+
+logger = logging.getLogger("finetune")
+
+FindColumns = Callable[..., Columns]  # `find_columns`, with what the user and the training file have settled
+
+
+class PooledTask(FileTask):
+    """`model.metadata["windows"] = {"overlap": N or None}` reads long texts in windows."""
+
+    options: ClassVar[tuple[str, ...]] = ("pooling", "body", "windows", "window_overlap")
+
+    label_options: ClassVar[tuple[str, ...]] = ()
+    """The options for reading labels that it takes, beside `label_column`."""
+
+    head_class: ClassVar[type[PooledHead]]
+    usual_rules: ClassVar[Rules] = Rules()
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        if len(model) == 2 and type(model.upstream) is Upstream and model.upstream.has_own_head:
+            raise FinetuneError(
+                f"A {type(model.upstream.transformer).__name__} has a head already. "
+                "To put another on its body, give its .base_model to the Upstream."
+            )
+
+    @classmethod
+    def fits(cls, model: Model) -> bool:
+        return isinstance(model.head, cls.head_class)
+
+    @classmethod
+    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
+        for name in ("label_columns", "label_separator", "label_names"):
+            if getattr(settings, name) is not None and name not in cls.label_options:
+                raise FinetuneError(
+                    f"{flag(name)} does not apply to the task {cls.name}. Leave it out, or check --task."
+                )
+        label_columns = settings.label_columns or known.get("label_columns", ())
+        table = open_table(path, settings, *known.get("text", ()), known.get("label"), *label_columns)
+        find = column_finder(settings, known)
+        if labelled:
+            rows, columns, decided = cls.read_labelled(table, find, settings, known)
+        else:
+            columns, decided = find(table, need_label=False), {}
+            rows = text_rows(table, columns)
+        for row in rows:
+            row["origin"] = f"{path}, line {row.pop('line')}"
+        if not known:
+            texts, labels = " and ".join(map(repr, columns.text)), decided.get("label_columns", [columns.label])
+            label = f", label {', '.join(map(repr, labels))}" if labelled else ""
+            logger.info("Read %d rows from %s: text %s%s.", len(rows), path, texts, label)
+        return rows, dataclasses.asdict(columns) | decided
+
+    @classmethod
+    @abstractmethod
+    def read_labelled(
+        cls, table: Table, find: FindColumns, settings: ReadingSettings, known: Mapping[str, Any]
+    ) -> tuple[Rows, Columns, dict[str, Any]]:
+        """The rows with their `line`, their columns, and what else was decided."""
+
+    @classmethod
+    def assemble(cls, settings: RunSettings, prefers_pooler: bool = False, **head_options: Any) -> Model:
+        """The upstream under a fresh head. `prefers_pooler` makes BERT's own head the default on BERT."""
+        if settings.window_overlap is not None and not settings.windows:
+            raise FinetuneError("--window-overlap has no effect without --windows. Give both, or neither.")
+        upstream = Upstream(settings.model, max_length=settings.max_length)
+        has_pooler = upstream.transformer.config.model_type == "bert" and upstream.transformer.pooler is not None
+        body = settings.body or ("pooler" if has_pooler and prefers_pooler and not settings.pooling else "linear")
+        pooling = settings.pooling or ("last" if upstream.is_causal else "first" if body == "pooler" else "mean")
+        head = cls.head_class(upstream.hidden_size, pooling=pooling, body=body, **head_options)
+        if has_pooler and head.pooler is not None:
+            head.pooler.load_state_dict(upstream.transformer.pooler.dense.state_dict())
+        model = Model(upstream, head)
+        if settings.windows:
+            model.metadata["windows"] = {"overlap": settings.window_overlap}
+        return model
+
+    def rules(self) -> Rules:
+        rules = self.usual_rules
+        has_windows = "windows" in self.model.metadata  # an example is then several full sequences
+        return dataclasses.replace(rules, batch_size=rules.batch_size // 2) if has_windows else rules
+
+    def encode(self, rows: Sequence[Any]) -> list[Any]:
+        upstream, windows = self.model.upstream, self.model.metadata.get("windows")
+        if not isinstance(upstream, Upstream) or not upstream.collates_natively:
+            return list(rows)  # a user's upstream reads its own rows, labels too
+        splits = windows is not None and all(isinstance(row, Mapping) for row in rows)
+        examples = super().encode(in_windows(upstream, rows, dict(windows or {}).get("overlap")) if splits else rows)
+        for number, example in enumerate(examples):
+            origin = example.pop("origin", None)
+            example.pop("group", None)
+            try:
+                self._check_inputs(1 if splits else len(sequences_of(example)))
+                if (key := "labels" if "labels" in example else "label") in example:
+                    self.encode_label(example, key)
+            except ValueError as error:
+                where = origin or f"Row {str(rows[number])[:120]}"
+                raise FinetuneError(f"{where}: {error}.") from None
+        return examples
+
+    @abstractmethod
+    def encode_label(self, example: dict[str, Any], key: str) -> None:
+        """Replace the label under `key` with what the head takes, or raise a ValueError."""
+
+    def as_row(self, item: Any) -> Any:
+        inputs = self.model.head.get_config()["inputs"]
+        return super().as_row(item) if inputs == 1 or isinstance(item, Mapping) else {"texts": texts_of(item, [inputs])}
+
+    def _check_inputs(self, given: int) -> None:
+        head = self.model.head
+        is_plain = len(self.model) == 2 and type(head) is self.head_class  # a user's module may combine them otherwise
+        if is_plain and given != (wanted := head.get_config()["inputs"]):
+            raise ValueError(f"the head takes {wanted} input(s), not {given}. Match its inputs= and the 'texts'")
+
+
+def column_finder(settings: ReadingSettings, known: Mapping[str, Any]) -> FindColumns:
+    return partial(
+        find_columns,
+        text=settings.text_column,
+        label=settings.label_column,
+        group=None if known else getattr(settings, "group_column", None),
+        remembered=Columns(tuple(known["text"]), known["label"]) if known else None,
+    )
+
+
+def label_names(settings: ReadingSettings, known: Mapping[str, Any]) -> list[str] | None:
+    """Those of `--label-names`, or else those that training was given."""
+    if settings.label_names is None:
+        return known.get("label_names")
+    return read_label_names(settings.label_names, settings.encoding)
+
+
+def ranked_details(
+    labels: Sequence[Any], scores: Sequence[float], top_k: int | None, probabilities: bool
+) -> tuple[list[tuple[Any, float]], dict[str, Any]]:
+    """The labels with their scores, the likeliest first, and what the options of `predict` add to a record."""
+    ranked = sorted(zip(labels, scores, strict=True), key=lambda entry: -entry[1])
+    details: dict[str, Any] = {}
+    if top_k:
+        details["top_k"] = [{"label": label, "score": score} for label, score in ranked[:top_k]]
+    if probabilities:
+        details["probabilities"] = dict(zip(labels, scores, strict=True))
+    return ranked, details

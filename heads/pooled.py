@@ -1,0 +1,97 @@
+"""What the heads that score a whole example share: a body, pooling and an output layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from heads.base import Head
+from heads.bodies import ConvolutionalBody, RecurrentBody
+from heads.layout import Features, Layout, packed_states
+from heads.pooling import Pooling
+
+BODIES = ("linear", "pooler", "feedforward", "lstm", "gru", "cnn")
+
+Batch = Features | Sequence[Features]  # several inputs may come as a list of features, one for each
+
+
+class PooledHead(Head):
+    """Token states to `outputs` numbers for each example. A subclass adds the loss.
+
+    An `lstm`, `gru` or `cnn` body runs over the tokens before pooling, a `feedforward` or `pooler` one after it.
+    With `inputs` texts an example, their pooled vectors are concatenated. Where the features have `windowed`,
+    an example's sequences are windows on one text, and are pooled into one vector.
+    """
+
+    def __init__(
+        self, hidden_size: int, outputs: int, *, pooling: str, body: str, body_size: int, dropout: float, inputs: int
+    ) -> None:
+        super().__init__()
+        if body not in BODIES:
+            raise ValueError(f"Unknown body {body!r}. Choose one of: {', '.join(BODIES)}.")
+        self._config: dict[str, Any] = {
+            "hidden_size": hidden_size,
+            "pooling": pooling,
+            "body": body,
+            "body_size": body_size,
+            "dropout": dropout,
+            "inputs": inputs,
+        }
+        self.body: RecurrentBody | ConvolutionalBody | None = None
+        if body in ("lstm", "gru"):
+            self.body = RecurrentBody(body, hidden_size, body_size)
+        elif body == "cnn":
+            self.body = ConvolutionalBody(hidden_size, body_size)
+        width = hidden_size if self.body is None else self.body.output_size
+        self.pooling = Pooling(pooling, width)
+        self.dropout = nn.Dropout(dropout)
+        self._pooled_size = width * inputs
+        self.pooler = nn.Linear(self._pooled_size, self._pooled_size) if body == "pooler" else None
+        self.dense = nn.Linear(self._pooled_size, body_size) if body == "feedforward" else None
+        self.classifier = nn.Linear(self._pooled_size if self.dense is None else body_size, outputs)
+
+    def logits(self, features: Batch) -> Tensor:
+        """`[examples, outputs]`, in fp32."""
+        parts = [features] if isinstance(features, Mapping) else features
+        pooled = torch.cat([self._pool(part) for part in parts], -1).reshape(-1, self._pooled_size)
+        if self.pooler is not None:
+            pooled = self.pooler(pooled).tanh()
+        if self.dense is not None:
+            pooled = functional.gelu(self.dense(self.dropout(pooled)))
+        return self.classifier(self.dropout(pooled)).float()
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        """Those that train at the body's learning rate."""
+        return [] if self.pooler is None else list(self.pooler.parameters())
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(self._config)
+
+    def _pool(self, features: Mapping[str, Any]) -> Tensor:
+        states, layout = packed_states(features)
+        if states.shape[-1] != self._config["hidden_size"]:
+            raise ValueError(
+                f"The head's hidden_size is {self._config['hidden_size']}, but the upstream's is {states.shape[-1]}."
+            )
+        pooled = self.pooling.pool(states if self.body is None else self.body(states, layout), layout)
+        if "windowed" in features and "example_offsets" in features:
+            return self._join_windows(pooled, layout, features["example_offsets"])
+        return pooled
+
+    def _join_windows(self, pooled: Tensor, layout: Layout, offsets: Tensor) -> Tensor:
+        """The maximum under max pooling; otherwise a mean in which a short last window counts for less."""
+        windows = torch.arange(len(pooled), device=pooled.device)
+        members = (offsets[:-1, None] <= windows) & (windows < offsets[1:, None])
+        if self.pooling.mode == "max":
+            return torch.where(members[..., None], pooled, -torch.inf).amax(1)
+        weights = members * layout.offsets.diff()
+        return (weights / weights.sum(1, keepdim=True)).to(pooled.dtype) @ pooled
+
+
+def first_input(features: Batch) -> Features:
+    """The features that hold the labels."""
+    return features if isinstance(features, Mapping) else features[0]

@@ -1,0 +1,58 @@
+"""A number for each example."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from heads.layout import find_labels
+from heads.pooled import Batch, PooledHead, first_input
+
+
+class RegressionHead(PooledHead):
+    """Returns `(mean squared error in standard units, values [examples] in the targets' own units)`.
+
+    `targets` holds the training targets. Their mean and standard deviation are saved with the weights,
+    and let one learning rate suit every scale.
+    """
+
+    accepts_packed = True
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        targets: Sequence[float] | None = None,
+        *,
+        pooling: str = "mean",
+        body: str = "linear",
+        body_size: int = 256,
+        dropout: float = 0.1,
+        inputs: int = 1,
+    ) -> None:
+        super().__init__(
+            hidden_size, 1, pooling=pooling, body=body, body_size=body_size, dropout=dropout, inputs=inputs
+        )
+        values = torch.as_tensor([-1, 1] if targets is None else targets, dtype=torch.float64)
+        if not values.isfinite().all() or len(values.unique()) < 2:
+            raise ValueError("targets must hold the training targets: finite numbers that are not all the same.")
+        self.register_buffer("mean", values.mean())
+        self.register_buffer("scale", values.std(correction=0))
+
+    def forward(self, features: Batch) -> tuple[Tensor | None, Tensor]:
+        standard, targets = self.logits(features)[:, 0], self.targets(features)
+        values = self.mean + self.scale * standard.double()
+        if targets is None:
+            return None, values
+        return functional.mse_loss(standard, ((targets.to(standard.device) - self.mean) / self.scale).float()), values
+
+    def targets(self, features: Batch) -> Tensor | None:
+        """The targets of a batch in double precision. `label_remainder` holds what fp32 labels have lost."""
+        features = first_input(features)
+        if (labels := find_labels(features)) is None:
+            return None
+        return torch.as_tensor(labels, dtype=torch.float64).flatten() + features.get("label_remainder", 0)
