@@ -1,0 +1,70 @@
+"""Scores for embeddings: agreement with graded pairs, and retrieval of positives."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from evaluators.base import Evaluator
+
+_MOST_COSINES_AT_ONCE = 1 << 22
+
+
+class SimilarityEvaluator(Evaluator):
+    """The Spearman and Pearson correlations of each pair's cosine with its score; NaN where either is constant."""
+
+    def __init__(self, metric: str = "spearman") -> None:
+        self.metric = metric
+
+    def evaluate(self, predictions: Sequence, references: Sequence) -> Mapping[str, Any]:
+        from scipy import stats
+
+        if len(set(predictions)) < 2 or len(set(references)) < 2 or not np.isfinite(predictions).all():
+            return {"spearman": math.nan, "pearson": math.nan}
+        return {
+            "spearman": float(stats.spearmanr(predictions, references).statistic),
+            "pearson": float(np.corrcoef(predictions, references)[0, 1]),
+        }
+
+
+class RetrievalEvaluator(Evaluator):
+    """MRR and recall at each of `ks`, from what `rank_positives` gives. Ties count by their mean over all orders."""
+
+    def __init__(self, metric: str = "mrr", ks: Sequence[int] = (1, 5, 10)) -> None:
+        self.metric, self.ks = metric, tuple(ks)
+
+    def evaluate(self, predictions: Sequence, references: Sequence) -> Mapping[str, Any]:
+        names = ["mrr", *(f"recall_at_{k}" for k in self.ks)]
+        if not predictions or any(record["rank"] is None for record in predictions):
+            return dict.fromkeys(names, math.nan)
+        spans = (record["rank"] + np.arange(record["ties"] + 1) for record in predictions)
+        scores = [[(1 / ranks).mean(), *((ranks <= k).mean() for k in self.ks)] for ranks in spans]
+        return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=True))
+
+
+def rank_positives(embeddings: Sequence[np.ndarray], ids: Sequence[Sequence[Hashable]]) -> list[dict[str, Any]]:
+    """Where each row's anchor finds its positive among the distinct positives and negatives of all rows.
+
+    A row is an anchor, a positive and any negatives, as unit vectors and as ids that are equal for equal texts. The
+    anchor's own text and its other partners do not compete. `rank` counts from 1, and `ties` more texts score the same.
+    """
+    corpus: dict[Hashable, np.ndarray] = {}
+    partners: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for vectors, row in zip(embeddings, ids, strict=True):
+        corpus.update(zip(row[1:], vectors[1:], strict=True))
+        partners[row[0]].update(row[:2])
+        partners[row[1]].add(row[0])
+    columns = {text: column for column, text in enumerate(corpus)}
+    matrix = np.stack(list(corpus.values()))
+    size = max(1, _MOST_COSINES_AT_ONCE // len(matrix))
+    records = []
+    for start in range(0, len(ids), size):
+        anchors = np.stack([vectors[0] for vectors in embeddings[start : start + size]])
+        for cosines, row in zip(anchors @ matrix.T, ids[start : start + size], strict=True):
+            own = cosines[columns[row[1]]]
+            cosines[[columns[text] for text in partners[row[0]] if text in columns]] = -np.inf
+            rank = 1 + int((cosines > own).sum()) if np.isfinite(own) else None
+            records.append({"rank": rank, "ties": int((cosines == own).sum())})
+    return records

@@ -1,0 +1,108 @@
+"""A cross-encoder: a score for each sequence of a query and one candidate."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from heads.base import Head
+from heads.layout import IGNORED_LABEL, Features, find_labels
+from heads.pooling import Pooling
+
+LOSSES = ("pointwise", "pairwise", "listwise")
+ACTIVATIONS = {"tanh": nn.Tanh, "gelu": nn.GELU, "relu": nn.ReLU}
+
+
+class RankingHead(Head):
+    """Returns `(loss, scores [sequences])`. An example is a query, and `labels [examples, candidates]` its relevances.
+
+    `pointwise` is binary cross-entropy against the relevance over `max_relevance`, a mean over candidates.
+    `pairwise` is the logistic loss of each two candidates of unequal relevance, and `listwise` the cross-entropy of a
+    softmax against each candidate's share of the relevance; both are means over the queries whose relevances differ.
+
+    `activation` and `norm_eps` add the dense layer and layer norm that stock rerankers have before their last layer.
+    `group_size` is the most candidates of a query that the task passes at once.
+    """
+
+    accepts_packed = True
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        loss: str = "listwise",
+        group_size: int = 16,
+        max_relevance: float = 1.0,
+        pooling: str = "mean",
+        activation: str | None = None,
+        norm_eps: float | None = None,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        if loss not in LOSSES:
+            raise ValueError(f"Unknown loss {loss!r}. Choose one of: {', '.join(LOSSES)}.")
+        if activation is not None and activation not in ACTIVATIONS:
+            raise ValueError(f"Unknown activation {activation!r}. Choose one of: {', '.join(ACTIVATIONS)}.")
+        if group_size < 2 or max_relevance <= 0:
+            raise ValueError("group_size must be at least 2, and max_relevance above 0.")
+        self.loss, self.group_size, self.max_relevance = loss, group_size, max_relevance
+        self._config = {
+            "hidden_size": hidden_size,
+            "loss": loss,
+            "group_size": group_size,
+            "max_relevance": max_relevance,
+            "pooling": pooling,
+            "activation": activation,
+            "norm_eps": norm_eps,
+            "dropout": dropout,
+        }
+        self.pooling = Pooling(pooling, hidden_size)
+        self.dense = nn.Identity() if activation is None else nn.Linear(hidden_size, hidden_size)
+        self.activation = nn.Identity() if activation is None else ACTIVATIONS[activation]()
+        self.norm = nn.Identity() if norm_eps is None else nn.LayerNorm(hidden_size, norm_eps)
+        self.dropout = nn.Dropout(dropout)
+        self.scorer = nn.Linear(hidden_size, 1)
+
+    def forward(self, features: Features) -> tuple[Tensor | None, Tensor]:
+        hidden = self.norm(self.activation(self.dense(self.pooling(features))))
+        # Scores in half precision would tie where the model can tell candidates apart.
+        with torch.autocast(hidden.device.type, enabled=False):
+            scores = self.scorer(self.dropout(hidden.float())).squeeze(-1)
+        if (labels := find_labels(features)) is None:
+            return None, scores
+        labels = labels.float()
+        places = features["example_offsets"][:-1, None] + torch.arange(labels.shape[1], device=labels.device)
+        grouped = scores[places.clamp(max=len(scores) - 1)]
+        counted = self._counted(labels)
+        return (self._losses(grouped, labels) * counted).sum() / counted.sum().clamp(min=1), scores
+
+    def count_targets(self, features: Features) -> float | None:
+        labels = find_labels(features)
+        return None if labels is None else int(self._counted(labels).sum())
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        """Those that train at the body's learning rate."""
+        return [*self.dense.parameters(), *self.norm.parameters()]
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(self._config)
+
+    def _counted(self, labels: Tensor) -> Tensor:
+        """Which of `_losses` are targets."""
+        real = labels != IGNORED_LABEL
+        return real if self.loss == "pointwise" else (real & (labels < labels.amax(1, keepdim=True))).any(1)
+
+    def _losses(self, scores: Tensor, labels: Tensor) -> Tensor:
+        real, relevance = labels != IGNORED_LABEL, labels.clamp(min=0)
+        if self.loss == "pointwise":
+            targets = (relevance / self.max_relevance).clamp(max=1)
+            return functional.binary_cross_entropy_with_logits(scores, targets, reduction="none")
+        if self.loss == "pairwise":
+            is_better = (labels[:, :, None] > labels[:, None, :]) & real[:, None, :]
+            losses = functional.softplus(scores[:, None, :] - scores[:, :, None])
+            return (losses * is_better).sum((1, 2)) / is_better.sum((1, 2)).clamp(min=1)
+        shares = functional.normalize(relevance, p=1, dim=1)
+        return scores.masked_fill(~real, -torch.inf).logsumexp(1) - (shares * scores).sum(1)
