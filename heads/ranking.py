@@ -65,6 +65,8 @@ class RankingHead(Head):
         self.norm = nn.Identity() if norm_eps is None else nn.LayerNorm(hidden_size, norm_eps)
         self.dropout = nn.Dropout(dropout)
         self.scorer = nn.Linear(hidden_size, 1)
+        # The other losses see only differences, so this gradient would be rounding noise, which Adam amplifies.
+        self.scorer.bias.requires_grad_(loss == "pointwise")
 
     def forward(self, features: Features) -> tuple[Tensor | None, Tensor]:
         hidden = self.norm(self.activation(self.dense(self.pooling(features))))

@@ -24,6 +24,7 @@ def read_queries(
     Without labels there is a row of {"text", "text_pair"} for each candidate, in the file's order.
     """
     group = None if known else chosen(table, getattr(settings, "group_column", None), "--group-column")
+    texts: tuple[str, ...]
     label: str | None
     if len(triplet := named_triplet(table)) == 3 and not settings.text_column and not settings.label_column:
         table, texts, label = _with_relevances(table, *triplet[1:]), (triplet[0], "candidate"), "relevance"

@@ -36,8 +36,8 @@ def ranking_model(model: str | os.PathLike[str], *, max_length: int | None = Non
     upstream = Upstream(name, max_length=max_length)
     trained = reranker_head(name, upstream)
     if trained is None:
-        pooling = "last" if upstream.is_causal else "mean"
-        return Model(upstream, RankingHead(upstream.hidden_size, **{"pooling": pooling} | head_options))
+        head_options.setdefault("pooling", "last" if upstream.is_causal else "mean")
+        return Model(upstream, RankingHead(upstream.hidden_size, **head_options))
     if head_options.get("pooling", trained.pooling.mode) != trained.pooling.mode:
         raise FinetuneError(f"{name} has a trained head with {trained.pooling.mode} pooling. Leave --pooling out.")
     head = RankingHead(**trained.get_config() | head_options)
