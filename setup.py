@@ -16,6 +16,7 @@ setup(
         "fsspec>=2024.2",
         "numpy>=1.26",
         "python-dateutil>=2.9",
+        "regex>=2023.1",
         "rich>=13",
         "safetensors>=0.4.3",
         "scikit-learn>=1.4",

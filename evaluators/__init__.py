@@ -3,14 +3,31 @@
 from evaluators.base import Evaluator
 from evaluators.classification import ClassificationEvaluator
 from evaluators.functions import ComputeMetrics, FunctionEvaluator
+from evaluators.generation import GenerationEvaluator
 from evaluators.loss import LossEvaluator
+from evaluators.multilabel import MultilabelEvaluator
+from evaluators.perplexity import PerplexityEvaluator
+from evaluators.qa import QAEvaluator
+from evaluators.ranking import RankingEvaluator
+from evaluators.regression import RegressionEvaluator
 from evaluators.saving import SavePredictions
+from evaluators.similarity import RetrievalEvaluator, SimilarityEvaluator
+from evaluators.tagging import TaggingEvaluator
 
 __all__ = [
     "ClassificationEvaluator",
     "ComputeMetrics",
     "Evaluator",
     "FunctionEvaluator",
+    "GenerationEvaluator",
     "LossEvaluator",
+    "MultilabelEvaluator",
+    "PerplexityEvaluator",
+    "QAEvaluator",
+    "RankingEvaluator",
+    "RegressionEvaluator",
+    "RetrievalEvaluator",
     "SavePredictions",
+    "SimilarityEvaluator",
+    "TaggingEvaluator",
 ]

@@ -3,7 +3,7 @@
 import argparse
 
 import finetune
-from heads.multilabel import MultilabelHead
+from heads import MultilabelHead
 
 LABELS = ["price", "service", "taste"]
 TRAIN = [

@@ -3,7 +3,7 @@
 import argparse
 
 import finetune
-from heads.span import SpanHead
+from heads import SpanHead
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")

@@ -3,7 +3,7 @@
 import argparse
 
 import finetune
-from heads.regression import RegressionHead
+from heads import RegressionHead
 
 TRAIN = [
     ("Change a light bulb", 5),

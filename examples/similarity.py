@@ -3,7 +3,7 @@
 import argparse
 
 import finetune
-from heads.similarity import SimilarityHead
+from heads import SimilarityHead
 
 PAIRS = [
     ("Where is my parcel?", "Follow the delivery with the tracking link in your email."),

@@ -4,7 +4,7 @@ import argparse
 import itertools
 
 import finetune
-from heads.tagging import TaggingHead
+from heads import TaggingHead
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")

@@ -86,6 +86,7 @@ class Trainer:
         )
         self._caller = Caller()
         self._has_trained = False
+        self._eval_batch_size = self._settings.eval_batch_size or self._settings.batch_size
         if evaluator is not None and dev_data is None:
             raise FinetuneError("An evaluator needs data to score. Pass dev_data=.")
         self._evaluator = evaluator
@@ -116,6 +117,7 @@ class Trainer:
             if saved is None and self._caller.must_continue:
                 raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
             loop = assemble(self._parts(chosen, runtime), chosen, saved, store, runtime, interruption)
+            self._eval_batch_size = loop.settings.eval_batch_size or loop.settings.batch_size
             with interruption.listening():
                 store.begin(saved, loop.selection.saved_folder, command=self._caller.command)
                 self._settings = dataclasses.replace(
@@ -188,8 +190,7 @@ class Trainer:
         return DevScorer(*parts, batch_size, precision.autocast, calibrates=True)
 
     def _predictor(self) -> Predictor:
-        size = self._settings.eval_batch_size or self._settings.batch_size
-        return Predictor(self.model, batch_size=size, collate_fn=self._collate_fn)
+        return Predictor(self.model, batch_size=self._eval_batch_size, collate_fn=self._collate_fn)
 
     def _result(self, loop: Loop) -> Result:
         selection = loop.selection

@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+import test_every_task
 import tiny
 import torch
 import transformers
@@ -186,6 +188,15 @@ def left_paused(output, **options):
     return train(output, with_head(NumberedHead), numbered(9), **{"pause_at": 2} | options)
 
 
+def every_task(output):
+    """Each process writes the same sample into a folder of its own, as on two machines."""
+    with pytest.MonkeyPatch.context() as patch:
+        test_every_task.without_head_dropout(patch)
+        for task in test_every_task.TASKS:
+            (inputs := output / f"{task}-{rank()}").mkdir(parents=True)
+            finetune.train(output=output / task, **test_every_task.sample(task, inputs))
+
+
 ALIKE = [
     short_last_batch,
     one_dev_example,
@@ -201,6 +212,6 @@ ALIKE = [
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    scenarios = [*ALIKE, failing_evaluator, different_data, with_dropout, resumed_with_dropout, left_paused]
+    scenarios = [*ALIKE, failing_evaluator, different_data, with_dropout, resumed_with_dropout, left_paused, every_task]
     results = {scenario.__name__: scenario(folder / scenario.__name__) for scenario in scenarios}
     torch.save(results | {"processes": torch.distributed.get_world_size()}, folder / f"{rank()}.pt")

@@ -7,6 +7,7 @@ import process_scenarios as scenarios
 import pytest
 import tiny
 import torch
+from test_every_task import TASKS
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +99,10 @@ def test_one_process_continues_what_two_began(two, folder, tmp_path):
     assert sorted(two[0]["left_paused"]["seen"] + two[1]["left_paused"]["seen"]) == sorted(whole["seen"][:8])
     assert rest["seen"] == whole["seen"][8:]
     torch.testing.assert_close(rest["weights"], whole["weights"], rtol=1e-4, atol=2e-5)
+
+
+def test_every_task_trains_and_scores_on_two_processes_as_on_one(two, folder, tmp_path):
+    scenarios.every_task(tmp_path)
+    for task in TASKS:
+        expected = [pytest.approx(record, rel=2e-3, abs=1e-5) for record in tiny.metrics(tmp_path / task)]
+        assert tiny.metrics(folder / "every_task" / task) == expected, task

@@ -89,7 +89,8 @@ def report_truncation(truncated: int, total: int, name: str) -> None:
     if truncated:
         logger.warning(
             "%d of %d %s texts are longer than the input limit and were cut. "
-            "Raise --max-length (max_length=) if the model takes more.",
+            "Raise --max-length (max_length=) if the model takes more. "
+            "A classifier can read them whole with --windows.",
             *(truncated, total, name),
         )
 

@@ -21,6 +21,8 @@ from finetune.model.folders import (
 from finetune.model.upstream import Upstream
 from heads import storage
 
+_BUILT_IN = {"Upstream": Upstream} | {name: getattr(heads, name) for name in heads.__all__}
+
 
 def save_model(model: Any, folder: Path, trust_own_format: bool = True) -> None:
     """Without `trust_own_format`, a user's `save` is passed over: it may leave out state that resuming needs."""
@@ -46,7 +48,7 @@ def load_modules(folder: Path, parts: list[Any]) -> list[nn.Module]:
     if not folder.is_dir():
         raise FinetuneError(f"There is no folder {folder}. Give the output folder of a run, or a saved model.")
     classes = [part for part in parts if isinstance(part, type)]
-    known = {cls.__name__: cls for cls in (Upstream, *_built_in_heads(heads.Head))} | known_parts(classes)
+    known = _BUILT_IN | known_parts(classes)
     instances = [part for part in parts if not isinstance(part, type)]
     modules = []
     with storage_errors():
@@ -86,11 +88,6 @@ def restore_description(model: Any, folder: Path) -> None:
         for name in others:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
-
-
-def _built_in_heads(base: Any) -> list[type]:
-    ours: list[type] = [cls for cls in base.__subclasses__() if cls.__module__.startswith("heads.")]
-    return ours + [cls for parent in ours for cls in _built_in_heads(parent)]
 
 
 def _load(part: Any, path: Path, parts: list[Any]) -> nn.Module:

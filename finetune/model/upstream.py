@@ -52,7 +52,8 @@ class Upstream(nn.Module):
         self.transformer = model
         make_trainable_weights_fp32(model)
         self.has_own_head = own_head.is_present(model)
-        if self.has_own_head and self.tokenizer is not None:  # here, since collation may run in a worker's copy
+        # A decoder's classifier needs it, and collation may run on a worker's copy of the model.
+        if self.has_own_head and self.tokenizer is not None and own_head.language_task(model) is None:
             model.config.pad_token_id = self._pad_id
         self.max_length = self._checked_length(max_length)
         self._can_pack: bool | None = None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from finetune.errors import FinetuneError
-from finetune.model.tokenization import _tokenizer_lock
+from finetune.model.tokenization import tokenizer_lock
 from heads.layout import IGNORED_LABEL
 
 _CHUNK = 256
@@ -43,7 +43,7 @@ def windowed(
     for begin in range(0, len(questions), _CHUNK):
         # Spaces around a question would only use up the window.
         chunk = [question.strip() for question in questions[begin : begin + _CHUNK]], contexts[begin : begin + _CHUNK]
-        with _tokenizer_lock:
+        with tokenizer_lock():
             encoded = tokenizer(*chunk, return_offsets_mapping=True, return_attention_mask=False, verbose=False)
         for number, context in enumerate(chunk[1]):
             fields = {name: list(encoded[name][number]) for name in ("input_ids", "token_type_ids") if name in encoded}

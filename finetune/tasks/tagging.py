@@ -92,7 +92,7 @@ class Tagging(FileTask):
 
     def rules(self) -> Rules:
         # Each example has many targets, so fewer steps do than for a classifier; but rare types need many passes.
-        return Rules(wanted_steps=800, most_epochs=20)
+        return Rules(wanted_steps=550, most_epochs=20)
 
     def default_evaluator(self) -> Evaluator:
         return TaggingEvaluator(entities=self.model.head.scheme != "plain")
