@@ -127,7 +127,7 @@ def _load(options: dict[str, Any]) -> Any:
 
 def _print_scores(scores: Mapping[str, float]) -> None:
     for name, value in scores.items():
-        print(f"{name:{max(map(len, scores))}}  {value:.4f}")
+        print(f"{name:{max(map(len, scores))}}  {value:{'d' if isinstance(value, int) else '.4f'}}")
 
 
 def _is_main_process() -> bool:

@@ -154,7 +154,7 @@ class ReadingSettings(Settings):
     """Reading files"""
 
     text_column: tuple[str, ...] | None = option(
-        None, "the text's column, or a pair's two, by name or number", metavar="C"
+        None, "the text's column, or those of a pair or triplet, by name or number", metavar="C"
     )
     label_column: str | None = option(None, "the label's column, by name or number", metavar="C")
     label_columns: tuple[str, ...] | None = option(None, "multilabel: a 0/1 column for each label", metavar="C")

@@ -41,9 +41,9 @@ def find_columns(
     """Each column is the one asked for, else the one that training used (`remembered`), else the obvious one."""
     texts = _chosen_texts(table, [text] if isinstance(text, str) else text or (), remembered)
     if label is not None:
-        label = _chosen(table, label, "--label-column") if need_label else _by_name(table, label)
+        label = chosen_column(table, label, "--label-column") if need_label else column_named(table, label)
     if group is not None:
-        group = _chosen(table, group, "--group-column")
+        group = chosen_column(table, group, "--group-column")
     if need_label and label in texts:
         raise FinetuneError(f"--text-column and --label-column both name {label!r}. Choose different columns.")
 
@@ -52,9 +52,9 @@ def find_columns(
         texts = texts or _remembered_texts(table, remembered, label, guesser)
         # Positions mean nothing in a file whose texts have moved.
         if not _by_position(remembered) or texts == tuple(remembered.text):
-            if label is None and (found := _by_name(table, remembered.label)) not in texts:
+            if label is None and (found := column_named(table, remembered.label)) not in texts:
                 label = found
-            group = group or _by_name(table, remembered.group)
+            group = group or column_named(table, remembered.group)
 
     texts = texts or guesser.texts(len(remembered.text) if remembered else None, label=label, group=group)
     if not need_label:
@@ -65,7 +65,7 @@ def find_columns(
 
 def choose_columns(table: Table, choices: Sequence[str], flag: str) -> list[str]:
     """The columns that an option gives by name or number."""
-    return [_chosen(table, choice, flag) for choice in choices]
+    return [chosen_column(table, choice, flag) for choice in choices]
 
 
 def labelled_rows(
@@ -81,7 +81,7 @@ def labelled_rows(
     for row, line in zip(table.rows, table.lines, strict=True):
         texts = _texts(table, row, line, columns)
         if read_label is None:
-            label = label_text(_value(table, row, line, str(columns.label))) or None
+            label = label_text(cell_text(table, row, line, str(columns.label))) or None
         else:
             try:
                 label = read_label(row)
@@ -92,7 +92,7 @@ def labelled_rows(
             continue
         example = {**texts, "label": label, "line": line}
         if columns.group is not None:
-            example["group"] = _value(table, row, line, columns.group).strip()
+            example["group"] = cell_text(table, row, line, columns.group).strip()
         usable.append(example)
 
     if not usable:
@@ -102,7 +102,7 @@ def labelled_rows(
             f"{place}. Fill them in, or choose others with --text-column and --label-column."
         )
     if skipped:
-        logger.warning("%s: skipped %s.", table.path, _describe_rows(skipped, "with no text or no label"))
+        logger.warning("%s: skipped %s.", table.path, describe_rows(skipped, "with no text or no label"))
     return usable
 
 
@@ -120,20 +120,20 @@ def text_rows(table: Table, columns: Columns) -> list[dict[str, Any]]:
             empty.append(line)
         rows.append({**texts, "line": line})
     if empty:
-        logger.warning("%s: using an empty text for %s.", table.path, _describe_rows(empty, "with no text"))
+        logger.warning("%s: using an empty text for %s.", table.path, describe_rows(empty, "with no text"))
     return rows
 
 
-def _by_name(table: Table, name: str | None) -> str | None:
+def column_named(table: Table, name: str | None) -> str | None:
     if name is None or name in table.columns:
         return name
     matches = [column for column in table.columns if folded(column) == folded(name)]
     return matches[0] if len(matches) == 1 else None
 
 
-def _chosen(table: Table, choice: str, flag: str) -> str:
+def chosen_column(table: Table, choice: str, flag: str) -> str:
     choice = str(choice)  # a config file may give the number as an integer
-    if (name := _by_name(table, choice)) is not None:
+    if (name := column_named(table, choice)) is not None:
         return name
     if choice.strip().isdecimal() and 1 <= int(choice) <= len(table.columns):
         return table.columns[int(choice) - 1]
@@ -145,7 +145,7 @@ def _chosen(table: Table, choice: str, flag: str) -> str:
 
 
 def _chosen_texts(table: Table, choices: Sequence[str], remembered: Columns | None) -> tuple[str, ...]:
-    texts = tuple(_chosen(table, choice, "--text-column") for choice in choices)
+    texts = tuple(chosen_column(table, choice, "--text-column") for choice in choices)
     if len(texts) > 2 or len(set(texts)) < len(texts):
         raise FinetuneError(f"--text-column takes one column or two different ones, not {list_columns(texts)}.")
     if texts and remembered and len(texts) != len(remembered.text):
@@ -157,7 +157,7 @@ def _chosen_texts(table: Table, choices: Sequence[str], remembered: Columns | No
 
 
 def _remembered_texts(table: Table, remembered: Columns, label: str | None, guesser: ColumnGuesser) -> tuple[str, ...]:
-    texts = tuple(found for name in remembered.text if (found := _by_name(table, name)) and found != label)
+    texts = tuple(found for name in remembered.text if (found := column_named(table, name)) and found != label)
     if len(texts) < len(remembered.text):
         return ()
     # With no header, the same position may hold an id or a label in this file.
@@ -169,10 +169,10 @@ def _by_position(columns: Columns) -> bool:
 
 
 def _texts(table: Table, row: dict[str, Any], line: int, columns: Columns) -> dict[str, str]:
-    return {key: _value(table, row, line, column) for key, column in zip(_TEXT_KEYS, columns.text, strict=False)}
+    return {key: cell_text(table, row, line, column) for key, column in zip(_TEXT_KEYS, columns.text, strict=False)}
 
 
-def _value(table: Table, row: dict[str, Any], line: int, column: str) -> str:
+def cell_text(table: Table, row: dict[str, Any], line: int, column: str) -> str:
     value = row.get(column)
     if isinstance(value, str):
         return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
@@ -187,7 +187,7 @@ def _value(table: Table, row: dict[str, Any], line: int, column: str) -> str:
     return json.dumps(value)
 
 
-def _describe_rows(lines: Sequence[int], fault: str) -> str:
+def describe_rows(lines: Sequence[int], fault: str) -> str:
     plural = "s" * (len(lines) > 1)
     shown = ", ".join(map(str, lines[:5])) + (", ..." if len(lines) > 5 else "")
     return f"{len(lines)} row{plural} {fault} (line{plural} {shown})"

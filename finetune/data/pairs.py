@@ -8,7 +8,7 @@ from typing import Any
 from finetune.data.column_guessing import ColumnGuesser, list_columns
 from finetune.data.column_names import PLAIN_LABEL_NAMES, canonical, is_id_name
 from finetune.data.column_profiles import is_number
-from finetune.data.columns import _by_name, _chosen, _describe_rows, _value
+from finetune.data.columns import cell_text, chosen_column, column_named, describe_rows
 from finetune.data.tables import Table
 from finetune.errors import FinetuneError
 from finetune.settings import ReadingSettings
@@ -32,9 +32,9 @@ def read_pairs(
         _check_kind(table, texts, label, known)
     rows, incomplete = [], []
     for cells, line in zip(table.rows, table.lines, strict=True):
-        values = [_value(table, cells, line, column) for column in texts]
+        values = [cell_text(table, cells, line, column) for column in texts]
         row: dict[str, Any] = {"texts": values[:2] + [text for text in values[2:] if text.strip()]}
-        score = None if label is None else _value(table, cells, line, label).strip()
+        score = None if label is None else cell_text(table, cells, line, label).strip()
         if score == "" or not all(map(str.strip, values[:2])):
             incomplete.append(line)
             if labelled:
@@ -43,15 +43,15 @@ def read_pairs(
         if score is not None:
             row["label"] = number(score, row["origin"], "score")
         if group is not None:
-            row["group"] = _value(table, cells, line, group).strip()
+            row["group"] = cell_text(table, cells, line, group).strip()
         rows.append(row)
     if not rows:
         columns = list_columns([name for name in (*texts[:2], label) if name])
         raise FinetuneError(f"{table.path}: no row has values in all of {columns}. Fill them in, or choose others.")
     if incomplete and labelled:
-        logger.warning("%s: skipped %s.", table.path, _describe_rows(incomplete, "with a missing text or score"))
+        logger.warning("%s: skipped %s.", table.path, describe_rows(incomplete, "with a missing text or score"))
     elif incomplete:
-        logger.warning("%s: using an empty text for %s.", table.path, _describe_rows(incomplete, "with no text"))
+        logger.warning("%s: using an empty text for %s.", table.path, describe_rows(incomplete, "with no text"))
     return rows, {"text": list(texts), "label": label}
 
 
@@ -62,7 +62,7 @@ def named(table: Table, names: Sequence[str]) -> str | None:
 
 
 def chosen(table: Table, choice: str | None, flag: str) -> str | None:
-    return None if choice is None else _chosen(table, choice, flag)
+    return None if choice is None else chosen_column(table, choice, flag)
 
 
 def named_triplet(table: Table) -> tuple[str, ...]:
@@ -74,7 +74,7 @@ def named_triplet(table: Table) -> tuple[str, ...]:
 def remembered_texts(table: Table, known: Mapping[str, Any]) -> tuple[str, ...]:
     """The training file's text columns, as far as this file has text in them; at least the first two."""
     profiles = ColumnGuesser(table).profiles
-    found = [_by_name(table, name) for name in known.get("text", ())]
+    found = [column_named(table, name) for name in known.get("text", ())]
     usable = [name if name and (table.has_header or profiles[name].has_letters) else None for name in found]
     return tuple(filter(None, usable)) if all(usable[:2]) else ()
 
@@ -88,7 +88,7 @@ def score_column(
             raise FinetuneError(f"--label-column names {label!r}, which has another use. Choose a different column.")
         return label
     free = [name for name in table.columns if name not in taken]
-    if (label := _by_name(table, known.get("label"))) in free:
+    if (label := column_named(table, known.get("label"))) in free:
         return label
     candidates = [name for name in free if canonical(name) in _SCORE_NAMES]
     candidates = candidates or [name for name in free if not is_id_name(name) and _could_be_scores(table, name)]
@@ -125,7 +125,7 @@ def _text_columns(table: Table, settings: ReadingSettings, known: Mapping[str, A
         "" if labelled else ", or one to embed"
     )
     if settings.text_column:
-        texts = tuple(_chosen(table, choice, "--text-column") for choice in settings.text_column)
+        texts = tuple(chosen_column(table, choice, "--text-column") for choice in settings.text_column)
         if not 1 + labelled <= len(texts) <= 3 or len(set(texts)) < len(texts):
             raise FinetuneError(f"--text-column takes {wanted}, all different; not {list_columns(texts)}.")
         return texts

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import logging
-import typing
-from importlib import import_module
-from importlib.util import find_spec
 
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.settings import RunSettings, TaskName, TaskSettings, flag
+from finetune.settings import RunSettings, TaskSettings, flag
 from finetune.tasks.base import FileTask, Task
 from finetune.tasks.causal_lm import CausalLM
 from finetune.tasks.classification import Classification

@@ -75,4 +75,4 @@ class Console(Callback):
 
 
 def format_scores(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+    return ", ".join(f"{name} {value:{'d' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())
