@@ -3,7 +3,6 @@
 import argparse
 
 import finetune
-from finetune.tasks.ranking import ranking_model
 
 GRADED = {
     "Where is my parcel?": {"Use the tracking link.": 2, "Delivery takes three days.": 1, "We take cards.": 0},
@@ -22,6 +21,8 @@ args = parser.parse_args()
 
 rows = [{"query": query, "candidates": list(each), "labels": list(each.values())} for query, each in GRADED.items()]
 finetune.set_seed(0)
-model = ranking_model(args.model, loss="pairwise")  # an Upstream and a RankingHead, with a reranker's own weights
+model = finetune.ranking_model(
+    args.model, loss="pairwise"
+)  # an Upstream and a RankingHead, with a reranker's own weights
 print(finetune.Trainer(model, rows[2:], rows[:2], output=args.output, epochs=args.epochs).fit().scores)
 print(finetune.load(args.output).rank("Has my order left?", ["We take cards.", "Use the tracking link."]))

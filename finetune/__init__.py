@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from finetune.predictor import Predictor, load
     from finetune.result import Result
     from finetune.runs import resume, train
+    from finetune.tasks.ranking import ranking_model
     from finetune.trainer import Trainer
     from finetune.training.adamw import AdamW
     from finetune.training.callbacks import Callback, Run
@@ -38,6 +39,7 @@ _HOMES = {
     "is_wandb_available": "classic.utilities",
     "load": "predictor",
     "make_scheduler": "training.schedules",
+    "ranking_model": "tasks.ranking",
     "register": "model.folders",
     "resume": "runs",
     "set_seed": "data.randomness",
@@ -62,6 +64,7 @@ __all__ = [
     "is_wandb_available",
     "load",
     "make_scheduler",
+    "ranking_model",
     "register",
     "resume",
     "set_seed",
