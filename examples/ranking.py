@@ -23,6 +23,6 @@ rows = [{"query": query, "candidates": list(each), "labels": list(each.values())
 finetune.set_seed(0)
 model = finetune.ranking_model(
     args.model, loss="pairwise"
-)  # an Upstream and a RankingHead, with a reranker's own weights
+)  # keeps a reranker's trained head
 print(finetune.Trainer(model, rows[2:], rows[:2], output=args.output, epochs=args.epochs).fit().scores)
 print(finetune.load(args.output).rank("Has my order left?", ["We take cards.", "Use the tracking link."]))
