@@ -21,8 +21,6 @@ args = parser.parse_args()
 
 rows = [{"query": query, "candidates": list(each), "labels": list(each.values())} for query, each in GRADED.items()]
 finetune.set_seed(0)
-model = finetune.ranking_model(
-    args.model, loss="pairwise"
-)  # keeps a reranker's trained head
+model = finetune.ranking_model(args.model, loss="pairwise")  # keeps a reranker's trained head
 print(finetune.Trainer(model, rows[2:], rows[:2], output=args.output, epochs=args.epochs).fit().scores)
 print(finetune.load(args.output).rank("Has my order left?", ["We take cards.", "Use the tracking link."]))
