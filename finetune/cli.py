@@ -10,6 +10,7 @@ from typing import Any
 
 from finetune.errors import FinetuneError, Paused
 from finetune.flags import Parser, add_flags, read_config
+from finetune.ranks import is_main_process
 from finetune.settings import JobSettings, ReadingSettings, RunSettings, TaskSettings, TrainingSettings
 from finetune.signals import pausing_at_once
 from finetune.times import LAUNCHED_AT
@@ -27,10 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with run_log():
             if command in ("train", "resume"):
                 _train(options, launched_at)
-            elif _is_main_process():
+            elif is_main_process():
                 (_evaluate if command == "evaluate" else _predict)(options)
     except Paused as pause:
-        if _is_main_process():
+        if is_main_process():
             print(pause, file=sys.stderr)
         return Paused.exit_status
     except FinetuneError as error:
@@ -89,7 +90,7 @@ def _train(options: dict[str, Any], launched_at: float | None) -> None:
     settings = RunSettings.of(options) if folder is None else runs.resumed_settings(folder, options)
     with pausing_at_once():
         result = runs.run(settings, launched_at)
-    if _is_main_process():
+    if is_main_process():
         _print_scores(result.scores | {f"test/{name}": value for name, value in result.test_scores.items()})
 
 
@@ -128,7 +129,3 @@ def _load(options: dict[str, Any]) -> Any:
 def _print_scores(scores: Mapping[str, float]) -> None:
     for name, value in scores.items():
         print(f"{name:{max(map(len, scores))}}  {value:{'d' if isinstance(value, int) else '.4f'}}")
-
-
-def _is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from finetune.data.randomness import keeping_random_state, set_seed
 from finetune.errors import FinetuneError
 from finetune.predictor import Predictor
+from finetune.ranks import is_main_process
 from finetune.result import Result
 from finetune.settings import RunSettings, TrainingSettings
 from finetune.tasks import choose_task
@@ -63,7 +63,7 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     command = _command_to_save(dataclasses.replace(settings, task=task.name))  # type: ignore[arg-type]
     trainer._caller = Caller(_REMEDIES, how_to_continue, command, launched_at)
     result = trainer.fit()
-    if test_rows is None or os.environ.get("RANK", "0") != "0":
+    if test_rows is None or not is_main_process():
         return result
     scores = Predictor(model, batch_size=settings.eval_batch_size).evaluate(test_rows)
     sealed.replace_json(

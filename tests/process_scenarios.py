@@ -189,12 +189,19 @@ def left_paused(output, **options):
 
 
 def every_task(output):
-    """Each process writes the same sample into a folder of its own, as on two machines."""
+    """Comes first: once there is a process group, transformers saves the samples' models on the main process alone."""
+    samples = {}
+    for task in test_every_task.TASKS:
+        (inputs := output / f"{task}-{rank()}").mkdir(parents=True)
+        samples[task] = test_every_task.sample(task, inputs)
     with pytest.MonkeyPatch.context() as patch:
         test_every_task.without_head_dropout(patch)
-        for task in test_every_task.TASKS:
-            (inputs := output / f"{task}-{rank()}").mkdir(parents=True)
-            finetune.train(output=output / task, **test_every_task.sample(task, inputs))
+        for task, options in samples.items():
+            finetune.train(output=output / task, **options)
+
+
+def saved_by_all(output):
+    tiny.classifier(seed=rank()).save(output)
 
 
 ALIKE = [
@@ -212,6 +219,15 @@ ALIKE = [
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    scenarios = [*ALIKE, failing_evaluator, different_data, with_dropout, resumed_with_dropout, left_paused, every_task]
+    scenarios = [
+        every_task,
+        *ALIKE,
+        failing_evaluator,
+        different_data,
+        with_dropout,
+        resumed_with_dropout,
+        left_paused,
+        saved_by_all,
+    ]
     results = {scenario.__name__: scenario(folder / scenario.__name__) for scenario in scenarios}
     torch.save(results | {"processes": torch.distributed.get_world_size()}, folder / f"{rank()}.pt")

@@ -9,6 +9,8 @@ import tiny
 import torch
 from test_every_task import TASKS
 
+import finetune
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -106,3 +108,7 @@ def test_every_task_trains_and_scores_on_two_processes_as_on_one(two, folder, tm
     for task in TASKS:
         expected = [pytest.approx(record, rel=2e-3, abs=1e-5) for record in tiny.metrics(tmp_path / task)]
         assert tiny.metrics(folder / "every_task" / task) == expected, task
+
+
+def test_a_script_may_save_on_every_process(two, folder):
+    assert_identical(tiny.weights(finetune.Model.load(folder / "saved_by_all")), tiny.weights(tiny.classifier(seed=0)))

@@ -18,6 +18,7 @@ from finetune.classic.evaluation import check_classic, is_classic
 from finetune.data.classic_batches import CollateFunction
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
+from finetune.ranks import is_main_process
 from finetune.result import Result
 from finetune.settings import TrainingSettings
 from finetune.tasks import task_of
@@ -148,7 +149,7 @@ class ModelTrainer:
 
     def save(self, path: str | os.PathLike[str], eval_details: Mapping[str, Any] | None = None) -> None:
         """Write the model as it is now, with `eval_details` as its `ck_report.json`. Only the main process writes."""
-        if os.environ.get("RANK", "0") != "0":
+        if not is_main_process():
             return
         folder = Path(path)
         with sealed.write_errors(folder):

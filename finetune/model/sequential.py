@@ -11,6 +11,7 @@ from torch import nn
 
 from finetune.errors import FinetuneError
 from finetune.model import saving
+from finetune.ranks import is_main_process
 from heads import EmptyHeads
 from heads.layout import padded_view
 from heads.storage import PathLike
@@ -43,8 +44,9 @@ class Model(nn.Sequential):
         return features
 
     def save(self, folder: PathLike) -> None:
-        """Write each module into a folder of its own."""
-        saving.save_model(self, Path(folder))
+        """Write each module into a folder of its own. Of several processes, only the main one writes."""
+        if is_main_process():
+            saving.save_model(self, Path(folder))
 
     @classmethod
     def load(cls, folder: PathLike, parts: Iterable[Any] = ()) -> Model:

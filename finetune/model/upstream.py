@@ -19,6 +19,7 @@ from finetune.model.collation import Example
 from finetune.model.dropout import use_cheap_dropout
 from finetune.model.folders import known_parts, module_folders, storage_errors
 from finetune.model.tokenization import tokenize_rows
+from finetune.ranks import is_main_process
 from heads import storage
 from heads.layout import Features, Layout, padded_view
 
@@ -106,6 +107,8 @@ class Upstream(nn.Module):
 
     def save(self, folder: storage.PathLike) -> None:
         """Write a folder that `Upstream.load` and transformers' `from_pretrained` both open."""
+        if not is_main_process():  # as in transformers, which would leave out the weights
+            return
         with pretrained.quiet_transformers():
             self.transformer.save_pretrained(folder)
             if self.tokenizer is not None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from finetune.ranks import is_main_process
 
 logger = logging.getLogger("finetune")
 
@@ -22,7 +23,7 @@ class RunLog(logging.Handler):
         super().__init__()
         self._backlog: list[str] = []
         self._path: Path | None = None
-        self._is_main = os.environ.get("RANK", "0") == "0"
+        self._is_main = is_main_process()
         # A program that has set up its own console handler gets our records through that.
         self._prints = not any(type(handler) is logging.StreamHandler for handler in logging.getLogger().handlers)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
