@@ -8,7 +8,7 @@ from typing import Any, Literal
 _MINIMISED_WORDS = frozenset(
     {"loss", "losses", "logloss", "nll", "perplexity", "ppl", "bpb", "bpc", "deviance", "divergence", "distance"}
     | {"error", "errors", "err", "mse", "rmse", "msle", "rmsle", "mae", "mape", "smape", "brier", "ece"}
-    | {"wer", "cer", "ter", "eer"}
+    | {"wer", "cer", "ter", "eer", "mistakes", "cost"}
 )
 
 

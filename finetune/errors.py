@@ -9,3 +9,8 @@ class Paused(Exception):
     """Training stopped on request, with a checkpoint from which it continues exactly."""
 
     exit_status = 75  # EX_TEMPFAIL in sysexits.h: try again later
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error, short enough to end a line of the log."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"

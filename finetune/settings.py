@@ -15,6 +15,19 @@ from typing import Any, Literal, Self
 from finetune.errors import FinetuneError
 from finetune.times import parse_deadline, parse_duration
 
+_NAMES_ELSEWHERE = {
+    "learning_rate": "lr",
+    "num_train_epochs": "epochs",
+    "max_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "per_device_eval_batch_size": "eval_batch_size",
+    "lr_scheduler_type": "scheduler",
+    "metric_for_best_model": "metric",
+    "save_steps": "checkpoint_steps",
+    "fp16": "precision",
+    "bf16": "precision",
+}
+
 
 def option(default: Any, help: str, *, metavar: str | None = None, **bounds: float) -> Any:
     """`bounds` are any of `least`, `above`, `most` and `below`."""
@@ -39,7 +52,7 @@ class Settings:
     def of(cls, values: Mapping[str, Any]) -> Self:
         names = [each.name for each in dataclasses.fields(cls)]
         for name in values.keys() - names:
-            close = difflib.get_close_matches(name, names, 1, 0.5)
+            close = difflib.get_close_matches(_NAMES_ELSEWHERE.get(name, name), names, 1, 0.7)
             remedy = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(names)}."
             raise FinetuneError(f"There is no option {name!r}. {remedy}")
         return cls(**values)
@@ -75,6 +88,7 @@ TaskName = Literal[
     "masked-lm",
     "seq2seq",
 ]
+Execution = Literal["auto", "compiled", "graphs", "eager", "plain"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -113,7 +127,9 @@ class TrainingSettings(Settings):
         None, "continue from this checkpoint (its name or step), not the newest", metavar="NAME"
     )
     allow_changes: bool = option(False, "continue although data or settings differ from the checkpoint's")
-    checkpoint_every: str = option("5m", "time between checkpoints, unless they go by steps or epochs", metavar="TIME")
+    checkpoint_every: str | None = option(
+        None, "time between checkpoints; by default 5m, or more where saving is slow", metavar="TIME"
+    )
     checkpoint_steps: int | None = option(None, "take a checkpoint every N steps", least=1)
     checkpoint_epochs: int | None = option(None, "take a checkpoint every N epochs", least=1)
     keep_checkpoints: int = option(2, "how many of the newest checkpoints stay", least=1)
@@ -126,7 +142,9 @@ class TrainingSettings(Settings):
     skip_grad_norm: float | None = option(None, "skip a step whose gradient norm is above this", above=0)
     precision: Precision = option("auto", "auto is the fastest that is safe on the device")
     device: str | None = option(None, "cpu, cuda or cuda:N; by default a GPU if there is one", metavar="NAME")
-    packing: bool = option(True, "run without padding where the model allows it")
+    execution: Execution = option("auto", "the fastest level to use; plain is the model's own code on padded batches")
+    max_tokens: int | None = option(None, "split a micro-batch that has more tokens; the update is the same", least=1)
+    gradient_checkpointing: bool = option(False, "save memory by computing each block again in the backward pass")
     workers: int = option(0, "processes that prepare batches ahead", least=0)
 
     def __post_init__(self) -> None:
@@ -137,7 +155,9 @@ class TrainingSettings(Settings):
             ("until", parse_deadline),
         ):
             try:
-                if (text := getattr(self, name)) is not None:
+                if (text := getattr(self, name)) is not None and text.lower() == "none":  # to undo a saved one
+                    object.__setattr__(self, name, None)
+                elif text is not None:
                     parse(text)
             except ValueError as wanted:
                 raise FinetuneError(f"{flag(name)} ({name}=) must be {wanted}, not {text!r}.") from None

@@ -17,6 +17,7 @@ from finetune.data.batching import Batcher
 from finetune.data.randomness import keeping_random_state
 from finetune.data.streams import rewinding
 from finetune.errors import FinetuneError, Paused
+from finetune.model.recomputing import checkpointing_gradients
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
 from finetune.predictor import Predictor
@@ -112,6 +113,7 @@ class Trainer:
             run_log() as log,
             keeping_random_state(runtime.device),
             rewinding(self._train_data),
+            checkpointing_gradients(self.model, chosen.gradient_checkpointing),
             store.opened() as saved,
         ):
             if saved is None and self._caller.must_continue:
@@ -228,5 +230,5 @@ def _describe_plan(loop: Loop) -> str:
     processes = f" in {plan['processes']} processes" if plan["processes"] > 1 else ""
     return (
         f"Training for {loop.run.total_steps} steps{epochs} of {windows.items_per_step} {unit}{rates}, "
-        f"{plan['layout']}, {plan['precision']} on {plan['device']}{processes}."
+        f"{plan['layout']}, {plan['execution']}, {plan['precision']} on {plan['device']}{processes}."
     )

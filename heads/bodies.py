@@ -9,10 +9,6 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from heads.layout import Layout
 
 
-def _unpad(padded: Tensor, layout: Layout) -> Tensor:
-    return padded[layout.sequence_ids, layout.positions]
-
-
 class RecurrentBody(nn.Module):
     """A bidirectional LSTM or GRU that never reads padding."""
 
@@ -26,7 +22,7 @@ class RecurrentBody(nn.Module):
         sequences = pack_padded_sequence(layout.pad(states.float()), lengths, batch_first=True, enforce_sorted=False)
         with torch.autocast(states.device.type, enabled=False):  # recurrence piles up rounding errors
             outputs = self.rnn(sequences)[0]
-        return _unpad(pad_packed_sequence(outputs, batch_first=True)[0], layout)
+        return layout.unpad(pad_packed_sequence(outputs, batch_first=True, total_length=layout.width)[0])
 
 
 class ConvolutionalBody(nn.Module):
@@ -42,4 +38,4 @@ class ConvolutionalBody(nn.Module):
     def forward(self, states: Tensor, layout: Layout) -> Tensor:
         channels = layout.pad(states).transpose(1, 2)
         responses = torch.cat([convolve(channels) for convolve in self.filters], 1)
-        return _unpad(responses.transpose(1, 2), layout).relu()
+        return layout.unpad(responses.transpose(1, 2)).relu()

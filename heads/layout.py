@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,59 +49,110 @@ class LengthGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each sequence lies in the packed row. Built on the host, so that no step waits for the device."""
+    """Where each sequence lies in the packed row. Built on the host, so that no step waits for the device.
 
-    lengths: tuple[int, ...]
+    A row of fixed shape ends in filler tokens, whose `sequence_ids` is the number of sequences.
+    """
+
     offsets: Tensor  # [sequences + 1]
     positions: Tensor  # [tokens], from 0 in each sequence
     sequence_ids: Tensor  # [tokens]
+    width: int  # of the padded view: at least the longest sequence
+    boundaries: Tensor  # `offsets` in int32, and then those of the filler, cut into parts no longer than `width`
     groups: tuple[LengthGroup, ...]
-    _group_slots: Tensor  # [tokens], into the groups laid end to end
+    group_slots: Tensor  # [tokens], into the groups laid end to end
+    known_lengths: tuple[int, ...] | None  # None for a fixed shape, which stands for many lengths
 
     @classmethod
-    def of(cls, lengths: Sequence[int], group_cost: int = 64) -> Layout:
-        sizes = torch.tensor(lengths)
-        offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
-        sequence_ids = torch.repeat_interleave(sizes)
-        positions = torch.arange(len(sequence_ids)) - offsets[sequence_ids]
-        groups, first_slots, used = [], torch.empty_like(sizes), 0
-        for members in group_by_length(lengths, group_cost):
-            width = max(lengths[i] for i in members)
-            steps = torch.arange(width)
-            mask = steps < sizes[members, None]
-            groups.append(LengthGroup((offsets[members, None] + steps) * mask, mask, not bool(mask.all())))
-            first_slots[members] = used + torch.arange(len(members)) * width
-            used += mask.numel()
-        slots = first_slots[sequence_ids] + positions
-        return cls(tuple(lengths), offsets, positions, sequence_ids, tuple(groups), slots)
+    def of(cls, lengths: Sequence[int], group_cost: int = 64, width: int = 0) -> Layout:
+        members = group_by_length(lengths, group_cost)
+        widths = [max(lengths[i] for i in group) for group in members]
+        return cls._build(lengths, members, widths, max(width, *widths), 0, 0)
+
+    @classmethod
+    def fixed(cls, lengths: Sequence[int], tokens: int, width: int, most_filler: int) -> Layout:
+        """A layout whose shapes and host values depend on the other arguments and the number of sequences alone."""
+        layout = cls._build(lengths, [list(range(len(lengths)))], [width], width, tokens - sum(lengths), most_filler)
+        return replace(layout, groups=(layout.groups[0]._replace(is_ragged=True),), known_lengths=None)
 
     @classmethod
     def of_mask(cls, mask: Tensor, group_cost: int = 64) -> Layout:
         """The layout of `values[mask]`, whichever side the padding is on."""
         return cls.of(mask.sum(1).tolist(), group_cost).to(mask.device)
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> Layout:
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=non_blocking)
+    @classmethod
+    def _build(
+        cls,
+        lengths: Sequence[int],
+        members: list[list[int]],
+        widths: list[int],
+        width: int,
+        filler: int,
+        most_filler: int,
+    ) -> Layout:
+        sizes = np.array(lengths)  # numpy's small operations cost a fraction of torch's
+        offsets = np.concatenate([[0], sizes.cumsum()])
+        sequence_ids = np.repeat(np.arange(len(sizes)), sizes)
+        positions = np.arange(len(sequence_ids)) - offsets[sequence_ids]
+        groups, first_slots, used = [], np.empty_like(sizes), 0
+        for group, group_width in zip(members, widths, strict=True):
+            steps = np.arange(group_width)
+            mask = steps < sizes[group, None]
+            index = (offsets[group, None] + steps) * mask
+            groups.append(LengthGroup(torch.from_numpy(index), torch.from_numpy(mask), not mask.all()))
+            first_slots[group] = used + np.arange(len(group)) * group_width
+            used += mask.size
+        filler_ends = offsets[-1] + np.arange(width, most_filler + width, width).clip(max=filler)
 
-        groups = tuple(LengthGroup(move(group.index), move(group.mask), group.is_ragged) for group in self.groups)
-        tensors = move(self.offsets), move(self.positions), move(self.sequence_ids)
-        return Layout(self.lengths, *tensors, groups, move(self._group_slots))
+        def filled(values: np.ndarray, fill: int = 0) -> Tensor:
+            return torch.from_numpy(np.concatenate([values, np.full(filler, fill)]))
+
+        return cls(
+            *(torch.from_numpy(offsets), filled(positions), filled(sequence_ids, len(sizes)), width),
+            torch.from_numpy(np.concatenate([offsets, filler_ends]).astype(np.int32)),
+            *(tuple(groups), filled(first_slots[sequence_ids] + positions), tuple(lengths)),
+        )
+
+    @property
+    def sequences(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(self.offsets.diff().tolist()) if self.known_lengths is None else self.known_lengths
+
+    @property
+    def has_fixed_shape(self) -> bool:
+        return self.known_lengths is None
+
+    def to(self, device: torch.device | str) -> Layout:
+        return self.map(lambda tensor: tensor.to(device))
+
+    def map(self, change: Callable[[Tensor], Any]) -> Layout:
+        """A copy with each tensor changed."""
+        groups = tuple(LengthGroup(change(group.index), change(group.mask), group.is_ragged) for group in self.groups)
+        names = ("offsets", "positions", "sequence_ids", "boundaries", "group_slots")
+        return replace(self, groups=groups, **{name: change(getattr(self, name)) for name in names})
 
     def pad(self, values: Tensor, fill: float = 0) -> Tensor:
-        """`[tokens, ...]` to `[sequences, longest, ...]`, padded on the right."""
-        shape = (len(self.lengths), max(self.lengths))
-        padded = values.new_full((shape[0] * shape[1], *values.shape[1:]), fill)
-        return padded.index_copy(0, self.sequence_ids * shape[1] + self.positions, values).unflatten(0, shape)
+        """`[tokens, ...]` to `[sequences, width, ...]`, padded on the right."""
+        padded = values.new_full((self.sequences * self.width + 1, *values.shape[1:]), fill)  # the last is for filler
+        padded = padded.index_copy(0, self.sequence_ids * self.width + self.positions, values)
+        return padded[:-1].unflatten(0, (self.sequences, self.width))
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """The reverse of `pad`."""
+        slots = self.sequence_ids.clamp(max=self.sequences - 1) * self.width + self.positions
+        return padded.flatten(0, 1).index_select(0, slots)
 
     def mask(self) -> Tensor:
-        """`[sequences, longest]`: 1 for the tokens of `pad`, 0 for its padding."""
+        """`[sequences, width]`: 1 for the tokens of `pad`, 0 for its padding."""
         return self.pad(torch.ones_like(self.positions))
 
     def ungroup(self, blocks: Sequence[Tensor]) -> Tensor:
         """One `[sequences, length, ...]` block for each group, back to `[tokens, ...]`."""
         rows = [block.flatten(0, 1) for block in blocks]
-        return (rows[0] if len(rows) == 1 else torch.cat(rows)).index_select(0, self._group_slots)
+        return (rows[0] if len(rows) == 1 else torch.cat(rows)).index_select(0, self.group_slots)
 
 
 def packed_states(features: Mapping[str, Any]) -> tuple[Tensor, Layout]:

@@ -34,7 +34,7 @@ class Pooling(nn.Module):
         if self.mode == "max":
             return layout.pad(states, -torch.inf).amax(1)
         # A product with a membership matrix has fixed shapes and, unlike index_add, is deterministic on a GPU.
-        members = layout.sequence_ids == torch.arange(len(layout.lengths), device=states.device)[:, None]
+        members = layout.sequence_ids == torch.arange(layout.sequences, device=states.device)[:, None]
         if self.mode == "mean":
             weights = members / members.sum(1, keepdim=True).clamp(min=1)
         else:

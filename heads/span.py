@@ -93,7 +93,7 @@ def _by_sequence(labels: Tensor, features: Features) -> Tensor:
     offsets = features.get("example_offsets")
     if offsets is None:
         return labels.reshape(-1, 2)
-    count = len(features["layout"].lengths if "layout" in features else features["attention_mask"])
+    count = features["layout"].sequences if "layout" in features else len(features["attention_mask"])
     sequences = torch.arange(count, device=offsets.device)
     examples = torch.searchsorted(offsets, sequences, right=True) - 1
     return labels[examples, sequences - offsets[examples]]

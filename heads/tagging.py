@@ -36,6 +36,7 @@ class TaggingHead(Head):
     """
 
     accepts_packed = True
+    _ragged_features = ("word_positions", "labels")
 
     def __init__(
         self,

@@ -66,7 +66,7 @@ def gradients(model, states):
 
 def record_input_shapes(upstream):
     shapes = []
-    embeddings = upstream._encoder.get_input_embeddings()
+    embeddings = upstream._paths.body.get_input_embeddings()
     embeddings.register_forward_hook(lambda module, inputs, output: shapes.append(tuple(inputs[0].shape)))
     return shapes
 

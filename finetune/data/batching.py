@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch.utils.data import default_collate
 from finetune.data import classic_batches
 from finetune.data.digest import digest
 from finetune.data.randomness import derive_seed
+from finetune.errors import FinetuneError
 from finetune.model import own_head
 from finetune.model.collation import collate_padded, count_tokens, to_device
 from finetune.model.sequential import Model, view_for
@@ -49,14 +51,14 @@ class Batcher:
         upstream = model.upstream
         self._counter = upstream if isinstance(model.head, EmptyHeads) else model.head
         self.couples_examples = any(getattr(module, "couples_examples", False) for module in model)
-        # Other upstreams avoid padding by themselves, and show the head the whole micro-batch.
-        self._cuts_by_length = (
+        self._has_stock_loss = (
             isinstance(upstream, Upstream)
             and upstream is self._counter
             and own_head.has_separable_loss(upstream.transformer)
             and not self.couples_examples
-            and (collate_fn is None or type(collate_fn).__module__.startswith("transformers."))
+            and len(model) == 2
         )
+        self._has_stock_collator = collate_fn is None or type(collate_fn).__module__.startswith("transformers.")
 
     def encode(self, rows: Sequence[Any]) -> list[Any]:
         return list(rows) if self._collate_fn else self._encode(rows)
@@ -71,13 +73,30 @@ class Batcher:
         generators = (random.Random(derive_seed(*place, digest([example]))) for example in examples)
         return [self._vary(each, generator, bool(place)) for each, generator in zip(examples, generators, strict=True)]
 
-    def micro_batches(self, examples: list[Any]) -> list[MicroBatch]:
-        """One micro-batch, or several of like length where that saves padding and changes nothing."""
-        lengths = token_counts(examples) if self._cuts_by_length else None
+    def micro_batches(self, examples: list[Any], max_tokens: int | None = None) -> list[MicroBatch]:
+        """One micro-batch, or several where that saves padding or keeps within `max_tokens`."""
+        upstream = self._model.upstream
+        # Other upstreams avoid padding by themselves, and show the head the whole micro-batch.
+        is_padded = self._has_stock_loss and self._has_stock_collator and not upstream._paths.unpads_batches
+        lengths = token_counts(examples) if is_padded or max_tokens else None
+        if lengths is None and max_tokens:
+            raise FinetuneError(
+                "--max-tokens (max_tokens=) needs rows with 'input_ids'. Tokenize them, or leave it out."
+            )
         if lengths is None:
             return [self.collate(examples)]
-        groups = group_by_length(lengths, self._model.upstream.group_cost)
+        groups = group_by_length(lengths, upstream.group_cost) if is_padded else [list(range(len(examples)))]
+        if max_tokens:
+            groups = [part for group in groups for part in _within_budget(group, lengths, max_tokens)]
         return [self.collate([examples[i] for i in group]) for group in groups]
+
+    def prepared(self, batch: MicroBatch, loss_only: bool) -> MicroBatch:
+        """The batch as the model runs fastest on it. Its features are for the model alone."""
+        upstream = self._model.upstream
+        if not self._has_stock_loss or type(upstream).forward is not Upstream.forward or batch.stays_on_host:
+            return batch
+        features = upstream._paths.prepare(batch.features, upstream.group_cost, loss_only)
+        return batch if features is None else dataclasses.replace(batch, features=features)
 
     def collate(self, examples: list[Any]) -> MicroBatch:
         return self._micro_batch(self._collated(examples), examples)
@@ -133,6 +152,19 @@ def token_counts(examples: Sequence[Any]) -> list[int] | None:
         except (KeyError, TypeError, ValueError, RuntimeError):  # a user's rows, with fields of the same names
             return None
     return None
+
+
+def _within_budget(members: list[int], lengths: list[int], budget: int) -> list[list[int]]:
+    """An example that is longer than the budget goes alone."""
+    parts: list[list[int]] = []
+    used = budget
+    for member in members:
+        if used + lengths[member] > budget or not parts:
+            parts.append([])
+            used = 0
+        parts[-1].append(member)
+        used += lengths[member]
+    return parts
 
 
 def count_truncated(examples: Sequence[Any]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,6 @@ class Source(ABC):
     def draws(self, size: int) -> Iterator[Draw]:
         """From the position sought, epoch after epoch without end. An epoch's last draw may be short."""
 
-    def fetch(self, draw: Draw, slots: range) -> list[Any]:
+    def fetch(self, draw: Draw, slots: Sequence[int]) -> list[Any]:
         assert draw.items is not None
         return [draw.items[slot] for slot in slots]

@@ -55,7 +55,7 @@ class IndexedSource(Source):
                 yield Draw(epoch, [int(i) for i in order[start:end]], None, after)
             epoch, taken = epoch + 1, 0
 
-    def fetch(self, draw: Draw, slots: range) -> list[Any]:
+    def fetch(self, draw: Draw, slots: Sequence[int]) -> list[Any]:
         return [self._item(draw.epoch, draw.ids[slot]) for slot in slots]
 
     def _item(self, epoch: int, index: int) -> Any:

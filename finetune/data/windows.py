@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import signal
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from finetune.data.batching import Batcher, MicroBatch, count_truncated
+from finetune.data.batching import Batcher, MicroBatch, count_truncated, token_counts
 from finetune.data.order import Draw, Position, Source
 from finetune.data.randomness import seed_host
 from finetune.signals import PAUSE_SIGNALS
+
+_SAMPLED_EXAMPLES = 256
 
 
 @dataclass
@@ -36,11 +38,20 @@ class Windows(Dataset):
     seed: int
     rank: int = 0
     processes: int = 1
+    max_tokens: int | None = None
 
     @property
     def items_per_step(self) -> int:
         """A whole batch goes to one process, so a step takes one for each."""
         return self.accumulation_steps * (self.processes if self.source.holds_batches else self.batch_size)
+
+    def tokens_a_step(self) -> float:
+        """From a sample, and 0 where that would take encoding or reading a stream."""
+        if not self.source.is_encoded or not self.source.length:
+            return 0
+        ids = list(range(0, self.source.length, -(-self.source.length // _SAMPLED_EXAMPLES)))
+        lengths = token_counts(self.source.fetch(Draw(0, ids, None, Position()), range(len(ids)))) or [0]
+        return sum(lengths) / len(lengths) * self.items_per_step
 
     def starting_at(self, step: int, workers: int) -> Generator[Window, None, None]:
         """Windows without end, from the position that the source has sought. Closing ends the workers."""
@@ -67,9 +78,9 @@ class Windows(Dataset):
         step, draw = place
         batches: list[MicroBatch] = []
         truncated = 0
-        for slots in self._own_slots(len(draw.ids)):
+        for slots in self._own_slots(draw):
             items = self.source.fetch(draw, slots)
-            seed_host(self.seed, "collate", step, slots.start)
+            seed_host(self.seed, "collate", step, slots[0])
             if self.source.holds_batches:
                 batches.append(self.batcher.ready(items[0], self.seed, draw.epoch))
                 truncated += count_truncated(batches[-1].examples or [])
@@ -78,15 +89,35 @@ class Windows(Dataset):
                 items = self.batcher.encode(items)
                 truncated += count_truncated(items)
             if items:
-                batches += self.batcher.micro_batches(self.batcher.varied(items, self.seed, draw.epoch))
+                items = self.batcher.varied(items, self.seed, draw.epoch)
+                batches += self.batcher.micro_batches(items, self.max_tokens)
         return Window(step, draw.epoch, draw.ids, draw.after, batches, truncated)
 
-    def _own_slots(self, count: int) -> list[range]:
+    def _own_slots(self, draw: Draw) -> Sequence[Sequence[int]]:
+        count = len(draw.ids)
         size = 1 if self.source.holds_batches else self.batch_size
         whole = [range(start, min(start + size, count)) for start in range(0, count, size)]
         if size < self.processes or self.batcher.couples_examples:
             return whole[self.rank :: self.processes]
+        # Rows that are encoded as they are drawn have no length until the process that takes them has done that.
+        knows_lengths = self.processes > 1 and self.source.is_encoded
+        if knows_lengths and (lengths := token_counts(self.source.fetch(draw, range(count)))):
+            return [own for shares in deal_by_tokens(whole, lengths, self.processes) if (own := shares[self.rank])]
         return [own for slots in whole if (own := slots[self.rank :: self.processes])]
+
+
+def deal_by_tokens(batches: Sequence[range], lengths: Sequence[int], processes: int) -> list[list[list[int]]]:
+    """Each process's share of each micro-batch: the longest example goes to whoever has least to do in this step."""
+    loads, dealt = [0] * processes, []
+    for slots in batches:
+        shares: list[list[int]] = [[] for _ in loads]
+        most = -(-len(slots) // processes)  # the batch size bounds each one's memory
+        for slot in sorted(slots, key=lambda slot: -lengths[slot]):
+            rank = min((rank for rank in range(processes) if len(shares[rank]) < most), key=loads.__getitem__)
+            shares[rank].append(slot)
+            loads[rank] += lengths[slot]
+        dealt.append([sorted(share) for share in shares])
+    return dealt
 
 
 def _ignore_pause_signals(worker: int) -> None:

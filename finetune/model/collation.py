@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,6 +88,8 @@ def _follows_tokens(values: list[Any], kept: list[np.ndarray]) -> bool:
 
 def _stack(values: list[Any], fill: int) -> Any:
     """A tensor, padded if the rows are ragged. Values that do not form one stay a list."""
+    if all(type(value) is int for value in values):
+        return torch.tensor(values) if max(map(abs, values)) < 2**63 else values
     try:
         rows = [value if isinstance(value, Tensor) else torch.tensor(value) for value in values]
     except (TypeError, ValueError, RuntimeError):
@@ -101,12 +105,32 @@ def _stack(values: list[Any], fill: int) -> Any:
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
 
 
-def to_device(value: Any, device: torch.device | str) -> Any:
-    """A copy of nested features with every tensor on `device`."""
-    if isinstance(value, Tensor | Layout):
-        return value.to(device, non_blocking=torch.device(device).type == "cuda")
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A copy of nested features with every tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Layout):
+        return value.map(change)
     if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
+        return {key: map_tensors(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(to_device(item, device) for item in value)
+        return type(value)(map_tensors(item, change) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(item, change) for item in value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        changed = copy.copy(value)
+        for each in dataclasses.fields(value):
+            object.__setattr__(changed, each.name, map_tensors(getattr(value, each.name), change))
+        return changed
     return value
+
+
+def to_device(value: Any, device: torch.device | str) -> Any:
+    if torch.device(device).type != "cuda":
+        return map_tensors(value, lambda tensor: tensor.to(device))
+    return map_tensors(value, lambda tensor: pinned(tensor).to(device, non_blocking=True))
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """A copy from pinned memory does not wait for the GPU, so the host prepares batches while earlier ones run."""
+    return tensor.pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from finetune.errors import brief
 from finetune.model.attention import EAGER_IMPLEMENTATION, IMPLEMENTATION
+from finetune.model.flash_attention import FlashAttention
+from finetune.model.grouped_attention import GroupedAttention
 from heads.layout import Layout
 
 TokenInputs = Mapping[str, Tensor]  # each [tokens]
@@ -27,13 +31,14 @@ def has_position_table(model: Any) -> bool:
     return any(name.endswith(("position_embeddings", "embed_positions", "wpe")) for name, _ in model.named_modules())
 
 
-def run_packed(encoder: Any, inputs: TokenInputs, layout: Layout) -> Tensor:
-    """One call on one row of tokens. Returns `[tokens, hidden]`."""
+def run_packed(encoder: Any, inputs: TokenInputs, layout: Layout, flash: torch.dtype | None = None) -> Tensor:
+    """One call on one row of tokens, with flash attention if its type is given. Returns `[tokens, hidden]`."""
+    kernel = GroupedAttention(layout) if flash is None else FlashAttention(layout, flash)
     row = {"position_ids": layout.positions + first_position(encoder), **inputs}
     # transformers hands a 4D mask on as it is; without one it would build a tokens x tokens mask.
     placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=layout.positions.device)
     batch = {name: values[None] for name, values in row.items()}
-    return _states(encoder, **batch, attention_mask=placeholder, packed_layout=layout)[0]
+    return _states(encoder, **batch, attention_mask=placeholder, packed_kernel=kernel).squeeze(0)
 
 
 def run_padded(encoder: Any, inputs: TokenInputs, layout: Layout, pad_id: int) -> Tensor:
@@ -48,34 +53,48 @@ def run_padded(encoder: Any, inputs: TokenInputs, layout: Layout, pad_id: int) -
     return layout.ungroup(blocks)
 
 
-def enable_packing(encoder: Any, max_length: int, special_ids: set[int]) -> str | None:
+def enable_packing(encoder: Any, sequences: list[Tensor]) -> str | None:
     """Switch `encoder` to packed attention if that equals its plain forward. Otherwise return why not."""
     original = encoder.config._attn_implementation
     if not encoder._can_set_attn_implementation() or not getattr(encoder, "_supports_sdpa", False):
         return "its attention cannot be replaced"
     if "position_ids" not in inspect.signature(encoder.forward).parameters:
         return "it takes no position ids"
-    sequences = _probe_sequences(encoder, max_length, special_ids)
+    sequences = [sequence.to(encoder.device) for sequence in sequences]
     layout = Layout.of([len(sequence) for sequence in sequences]).to(encoder.device)
-    modes = {module: module.training for module in encoder.modules()}
-    encoder.eval()
     try:
-        with torch.no_grad(), torch.autocast(encoder.device.type, enabled=False):
+        with probing(encoder):
             expected = torch.cat([_states(encoder, input_ids=sequence[None])[0] for sequence in sequences])
             is_eager = original in ("eager", EAGER_IMPLEMENTATION)
             encoder.config._attn_implementation = EAGER_IMPLEMENTATION if is_eager else IMPLEMENTATION
             found = run_packed(encoder, {"input_ids": torch.cat(sequences)}, layout)
         # The worst token, not the mean: a wrong window touches only a few.
         error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
-        reason = None if error <= _tolerance(encoder) else f"packed outputs differ from plain ones by {error:.1e}"
+        reason = None if error <= tolerance(encoder) else f"packed outputs differ from plain ones by {error:.1e}"
     except Exception as failure:  # any model may be given, and each fails in its own way
-        reason = f"a packed batch fails ({type(failure).__name__}: {str(failure).partition(chr(10))[0][:120]})"
-    finally:
-        for module, training in modes.items():
-            module.training = training
+        reason = f"a packed batch fails ({brief(failure)})"
     if reason:
         encoder.config._attn_implementation = original
     return reason
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Each module then gets back the mode it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def probing(model: Any) -> Iterator[None]:
+    with evaluating(model), torch.autocast(model.device.type, enabled=False):
+        yield
 
 
 def _states(encoder: Any, **inputs: Any) -> Tensor:
@@ -84,12 +103,12 @@ def _states(encoder: Any, **inputs: Any) -> Tensor:
     return encoder(**inputs)[0]
 
 
-def _tolerance(encoder: Any) -> float:
+def tolerance(encoder: Any) -> float:
     is_exact = encoder.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
     return 1e-4 if is_exact else 2e-2
 
 
-def _probe_sequences(encoder: Any, max_length: int, special_ids: set[int]) -> list[Tensor]:
+def probe_sequences(encoder: Any, max_length: int, special_ids: set[int]) -> list[Tensor]:
     """Random sequences; one is longer than any local attention window that real inputs can exceed."""
     windows = (getattr(encoder.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     longest = max([24, *(window + 24 for window in windows if isinstance(window, int) and window < max_length)])
@@ -97,4 +116,4 @@ def _probe_sequences(encoder: Any, max_length: int, special_ids: set[int]) -> li
     ids = torch.tensor([i for i in range(vocabulary) if i not in special_ids])
     generator = torch.Generator().manual_seed(0)
     lengths = [min(length, max_length) for length in (5, longest, 2, 9)]
-    return [ids[torch.randint(len(ids), (length,), generator=generator)].to(encoder.device) for length in lengths]
+    return [ids[torch.randint(len(ids), (length,), generator=generator)] for length in lengths]

@@ -58,12 +58,12 @@ class Model(nn.Sequential):
 
 def view_for(module: nn.Module, features: Any) -> Any:
     """The features in the layout that `module` takes."""
-    if isinstance(features, Mapping) and "layout" in features and not _accepts_packed(module):
+    if isinstance(features, Mapping) and "layout" in features and not accepts_packed(module):
         return padded_view(dict(features))
     return features
 
 
-def _accepts_packed(module: nn.Module) -> bool:
+def accepts_packed(module: nn.Module) -> bool:
     """A subclass with a `forward` of its own has to opt in again."""
     for owner in (module, *type(module).__mro__):
         if "accepts_packed" in vars(owner):

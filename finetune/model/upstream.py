@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,14 +15,12 @@ from torch import Tensor, nn
 from finetune.errors import FinetuneError
 from finetune.model import collation, execution, own_head, pretrained
 from finetune.model.collation import Example
-from finetune.model.dropout import use_cheap_dropout
 from finetune.model.folders import known_parts, module_folders, storage_errors
+from finetune.model.paths import Paths
 from finetune.model.tokenization import tokenize_rows
 from finetune.ranks import is_main_process
 from heads import storage
 from heads.layout import Features, Layout, padded_view
-
-logger = logging.getLogger("finetune")
 
 _UNLIMITED = 1_000_000  # tokenizers without a limit report a huge number
 _FALLBACK_LENGTH = 512
@@ -57,9 +54,8 @@ class Upstream(nn.Module):
         if self.has_own_head and self.tokenizer is not None and own_head.language_task(model) is None:
             model.config.pad_token_id = self._pad_id
         self.max_length = self._checked_length(max_length)
-        self._can_pack: bool | None = None
-        self._path: str | None = None
-        self.input_names = own_head.input_names(model if self.has_own_head else self._encoder)
+        self._known_paths: Paths | None = None
+        self.input_names = own_head.input_names(model if self.has_own_head else self._paths.body)
 
     @property
     def hidden_size(self) -> int:
@@ -69,7 +65,7 @@ class Upstream(nn.Module):
     @property
     def is_causal(self) -> bool:
         """Whether a token sees only those before it, so that the last one alone has read the whole text."""
-        flags = [module.is_causal is True for module in self._encoder.modules() if hasattr(module, "is_causal")]
+        flags = [module.is_causal is True for module in self._paths.body.modules() if hasattr(module, "is_causal")]
         if flags or self.transformer.config.is_encoder_decoder:
             return any(flags)
         return pretrained.is_decoder_kind(self.transformer.config)  # such as BLOOM and Mamba, whose layers do not say
@@ -83,17 +79,19 @@ class Upstream(nn.Module):
         if not isinstance(features, Mapping):
             return [self(part) for part in features]
         features = dict(features)
+        if "split_head" in features:
+            return self._paths.run_split(features)
         if self.has_own_head:
             return own_head.run(self.transformer, padded_view(features), self.input_names)
         if "layout" in features:
             packed = features["packed_keys"]
-            states = self._run({name: features[name][0] for name in packed}, features["layout"])
+            states = self._paths.run_body({name: features[name][0] for name in packed}, features["layout"])
             return {**features, "token_embeddings": states[None], "packed_keys": {**packed, "token_embeddings": 0}}
         ids = features["input_ids"]
         mask = features.setdefault("attention_mask", torch.ones_like(ids)).bool()
         per_token = (name for name in self.input_names if getattr(features.get(name), "shape", None) == ids.shape)
         inputs = {name: features[name][mask] for name in per_token if name != "attention_mask"}
-        states = self._run(inputs, Layout.of_mask(mask, self.group_cost))
+        states = self._paths.run_body(inputs, Layout.of_mask(mask, self.group_cost))
         features["token_embeddings"] = states.new_zeros(*mask.shape, states.shape[-1]).index_put((mask,), states)
         return features
 
@@ -165,22 +163,11 @@ class Upstream(nn.Module):
             return own_head.collate(self.transformer, examples, self._pad_id)
         return collation.collate_packed(examples, self._pad_id, self.group_cost)
 
-    def choose_path(self, allow_packing: bool | None = None) -> str:
-        """Decide between packed and padded execution, and say why if packing fails its check. None keeps the path."""
-        if allow_packing is None and self._path is not None:
-            return self._path
-        if allow_packing is not False and self._can_pack is None:
-            special_ids = {self._pad_id, *getattr(self.tokenizer, "all_special_ids", ())}
-            reason: str | None = "it has its own head"
-            if not self.has_own_head:
-                reason = execution.enable_packing(self._encoder, self.max_length, special_ids)
-            if reason:
-                logger.info("%s runs on padded batches: %s.", type(self.transformer).__name__, reason)
-            else:
-                use_cheap_dropout(self._encoder)
-            self._can_pack = reason is None
-        self._path = "packed" if allow_packing is not False and self._can_pack else "padded"
-        return self._path
+    def choose_path(self, fast: bool | None = None) -> str:
+        """Return "packed" or "padded". A fast path that fails its check logs why. None keeps the choice made before."""
+        if fast is not None or self._paths.is_undecided:
+            self._paths.choose(fast is not False)
+        return "padded" if self._paths.kernel == "padded" else "packed"
 
     def _added_weights(self) -> dict[str, Tensor]:
         """What a subclass holds beside the transformer."""
@@ -192,17 +179,12 @@ class Upstream(nn.Module):
             raise FinetuneError(f"{folder} and this {type(self).__name__} differ in the weights {sorted(misfits)}.")
         self.load_state_dict(saved, strict=False)
 
-    def _run(self, inputs: Mapping[str, Tensor], layout: Layout) -> Tensor:
-        inputs = {name: values for name, values in inputs.items() if name in self.input_names}
-        if self.choose_path() == "packed":
-            return execution.run_packed(self._encoder, inputs, layout)
-        return execution.run_padded(self._encoder, inputs, layout, self._pad_id)
-
     @property
-    def _encoder(self) -> Any:
-        model = self.transformer
-        has_stacks = model.config.is_encoder_decoder and hasattr(model, "decoder")
-        return model.get_encoder() if has_stacks else model
+    def _paths(self) -> Paths:
+        if self._known_paths is None or self._known_paths.model is not self.transformer:  # a script may wrap it later
+            special_ids = getattr(self.tokenizer, "all_special_ids", ())
+            self._known_paths = Paths(self.transformer, self.max_length, self._pad_id, special_ids)
+        return self._known_paths
 
     @property
     def _pad_id(self) -> int:

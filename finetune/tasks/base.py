@@ -77,6 +77,10 @@ class Task:
         """How a batch's output becomes the (prediction, reference) of each example that `evaluator` asks for."""
         return self.raw_pairs if evaluator.needs == "outputs" else self.decoded_pairs
 
+    def ignores_output(self, batch: MicroBatch) -> bool:
+        """Whether this batch is decoded without the head's output, which then need not be computed."""
+        return False
+
     def raw_pairs(self, output: Any, batch: MicroBatch) -> Pairs:
         features = batch.features if isinstance(batch.features, Mapping) else batch.features[0]
         labels = find_labels(features) if isinstance(features, Mapping) else None

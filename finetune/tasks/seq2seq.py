@@ -112,6 +112,9 @@ class Seq2Seq(LanguageTask):
 
         return pairs
 
+    def ignores_output(self, batch: MicroBatch) -> bool:
+        return bool(own_examples(batch))
+
     def decoded_pairs(self, output: Any, batch: MicroBatch) -> Pairs:
         if not (examples := own_examples(batch)):
             return self.raw_pairs(output, batch)

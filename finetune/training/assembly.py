@@ -18,7 +18,9 @@ from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream, make_trainable_weights_fp32
 from finetune.settings import TrainingSettings
-from finetune.training import changes, defaults, schedules
+from finetune.training import changes, compiling, defaults, schedules
+from finetune.training.acceleration import Acceleration
+from finetune.training.backward import Backward
 from finetune.training.callbacks import Callback, Run
 from finetune.training.guard import Guard
 from finetune.training.interruption import Interruption
@@ -33,6 +35,7 @@ from finetune.training.state import RunState
 from finetune.training.state_files import flatten
 from finetune.training.step import Step
 from finetune.training.store import Saved, Store
+from finetune.training.update import Update
 
 logger = logging.getLogger("finetune")
 
@@ -80,7 +83,10 @@ def assemble(
         total = state["course"]["total steps"]  # counting again would differ where a stream's passes vary in length
     curve = schedules.curve(settings.scheduler, math.ceil(round(total * settings.warmup_ratio, 9)), total)
     optimizer = build_optimizer(model, settings, parts.optimizer)
-    step = Step(model, optimizer, curve, parts.batcher, precision, runtime, settings)
+    fast = _accelerate(parts, settings, precision, runtime, windows, total, state["plan"] if state else {})
+    plan["execution"] = fast.level
+    backward = Backward(model, parts.batcher, precision, runtime, fast, settings.seed)
+    step = Step(model, optimizer, curve, backward, Update(optimizer, precision, fast, settings))
     guard = Guard(settings.max_bad_steps, precision.name, runtime.device)
     scorer = parts.make_scorer(settings.eval_batch_size or windows.batch_size, precision)
     selection = _selection(settings, scorer)
@@ -100,7 +106,9 @@ def assemble(
     _check_same_data(course, runtime)
     facts = {"settings": settings.part(TrainingSettings) | {"mirror": None}, "course": course, "plan": plan}
     shared = {"progress": progress, "selection": selection, "guard": guard, "precision": precision}
-    run_state = RunState(facts, shared, {"step": step}, optimizer, parts.callbacks, runtime)
+    is_same_level = state is None or state["plan"].get("execution") == fast.level
+    own: dict[str, Any] = {"step": backward, **({"acceleration": fast} if is_same_level else {})}
+    run_state = RunState(facts, shared, own, optimizer, parts.callbacks, runtime)
 
     changed: set[str] = set()
     if state is not None:
@@ -133,13 +141,14 @@ def _choose_plan(
     model: Model, settings: TrainingSettings, runtime: Runtime, saved: Mapping[str, Any]
 ) -> dict[str, Any]:
     """How the run is computed. Bit-identity needs the same plan, so a checkpoint's is kept where possible."""
+    upstreams = [module for module in model.modules() if isinstance(module, Upstream)]
+    width = max((upstream.hidden_size for upstream in upstreams), default=0)
     precision: str = settings.precision
     if precision == "auto":
         can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
-        precision = saved["precision"] if can_keep else automatic_precision(runtime.device)
-    may_pack = settings.packing and saved.get("layout") != "padded"
-    upstreams = [module for module in model.modules() if isinstance(module, Upstream)]
-    paths = {upstream.choose_path(may_pack) for upstream in upstreams}
+        precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
+    is_fast = _wanted_level(settings, saved, runtime) != "plain"
+    paths = {upstream.choose_path(is_fast) for upstream in upstreams}
     return {
         "layout": "packed" if "packed" in paths else "padded",
         "precision": precision,
@@ -147,8 +156,28 @@ def _choose_plan(
         "processes": runtime.processes,
         "threads": torch.get_num_threads(),
         "accumulation_steps": settings.accumulation_steps,
+        "max_tokens": settings.max_tokens,
         "torch": str(torch.__version__),
     }
+
+
+def _wanted_level(settings: TrainingSettings, saved: Mapping[str, Any], runtime: Runtime) -> str:
+    is_same_device = saved.get("device") == runtime.device.type
+    return saved.get("execution", "auto") if settings.execution == "auto" and is_same_device else settings.execution
+
+
+def _accelerate(
+    parts: Parts,
+    settings: TrainingSettings,
+    precision: Precision,
+    runtime: Runtime,
+    windows: Windows,
+    steps: int,
+    saved: Mapping[str, Any],
+) -> Acceleration:
+    tokens = windows.tokens_a_step() / runtime.processes
+    wanted, repays = _wanted_level(settings, saved, runtime), compiling.repays(parts.model, steps, tokens)
+    return Acceleration(parts.model, wanted, precision, runtime, repays)
 
 
 def _plan_steps(
@@ -158,8 +187,14 @@ def _plan_steps(
     if source.length is None and (settings.max_steps is None or settings.epochs is not None):
         source.measure(known_length)
     size = settings.batch_size or defaults.batch_size(source, parts.rules)
+    if settings.max_tokens and (source.holds_batches or parts.batcher.couples_examples):
+        cause = "the data comes in whole batches" if source.holds_batches else "this loss couples a batch's examples"
+        raise FinetuneError(
+            f"--max-tokens (max_tokens=) cannot split batches here: {cause}. Make them smaller instead."
+        )
     windows = Windows(
-        source, parts.batcher, size, settings.accumulation_steps, settings.seed, runtime.rank, runtime.processes
+        *(source, parts.batcher, size, settings.accumulation_steps, settings.seed),
+        *(runtime.rank, runtime.processes, settings.max_tokens),
     )
     if parts.batcher.couples_examples and not source.holds_batches and settings.accumulation_steps % runtime.processes:
         logger.warning(

@@ -71,7 +71,8 @@ def check_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *, was_finis
 
 
 def report_other_machine(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if differences := [_described(name, saved.get(name), now[name]) for name in now if saved.get(name) != now[name]]:
+    names = [name for name in now if saved.get(name, now[name]) != now[name]]
+    if differences := [_described(name, saved[name], now[name]) for name in names]:
         logger.info(
             "The same examples follow in the same steps, but not bit for bit the same numbers: %s.",
             "; ".join(differences),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,9 @@ from torch import Tensor, nn
 
 from finetune.data.batching import Batcher, MicroBatch, token_counts
 from finetune.errors import FinetuneError
+from finetune.model.execution import evaluating
+
+__all__ = ["Decode", "call_model", "evaluating", "infer", "plan_batches"]
 
 Decode = Callable[[Any, MicroBatch], Sequence[Any]]
 
@@ -25,19 +27,6 @@ def call_model(model: nn.Module, features: Any) -> tuple[Tensor | None, Any]:
     return None if loss is None else loss.reshape(()), output
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Each module then gets back the mode it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
 def plan_batches(examples: Sequence[Any], size: int, keep_order: bool = False) -> list[list[int]]:
     """Positions of like length together, the longest first, so that a lack of memory shows at once."""
     lengths = None if keep_order else token_counts(examples)
@@ -46,11 +35,11 @@ def plan_batches(examples: Sequence[Any], size: int, keep_order: bool = False) -
 
 
 def infer(
-    model: nn.Module, batch: MicroBatch, batcher: Batcher, device: torch.device, decode: Decode
+    model: nn.Module, batch: MicroBatch, batcher: Batcher, device: torch.device, decode: Decode, loss_only: bool = False
 ) -> tuple[float | None, list[Any]]:
     """The summed loss of a batch and a record for each example. A batch that does not fit is halved."""
     try:
-        loss, output = call_model(model, batch.on(device))
+        loss, output = call_model(model, batcher.prepared(batch, loss_only).on(device))
         summed = None if loss is None else float(loss) * batch.targets if batch.targets else 0.0
         return summed, list(decode(output, batch))
     except torch.OutOfMemoryError as error:
@@ -60,5 +49,7 @@ def infer(
                 f"A batch of {batch.size} ran out of device memory without gradients, and cannot be split. "
                 "Lower the batch size or --max-length, or use a smaller model."
             ) from error
-    (first_loss, first), (second_loss, second) = (infer(model, half, batcher, device, decode) for half in halves)
+    (first_loss, first), (second_loss, second) = (
+        infer(model, half, batcher, device, decode, loss_only) for half in halves
+    )
     return None if first_loss is None or second_loss is None else first_loss + second_loss, first + second

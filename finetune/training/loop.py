@@ -30,6 +30,9 @@ from heads.storage import write_json
 
 logger = logging.getLogger("finetune")
 
+_SECONDS_BETWEEN_CHECKPOINTS = 300
+_SHARE_FOR_CHECKPOINTS = 0.02
+
 
 @dataclass
 class Loop:
@@ -49,7 +52,7 @@ class Loop:
     how_to_continue: str
 
     def __post_init__(self) -> None:
-        self._checkpointed_at = time.monotonic()
+        self._checkpointed_at, self._seconds_to_save = time.monotonic(), 0.0
         self._truncated = self._seen = 0
 
     def train(self) -> None:
@@ -83,7 +86,8 @@ class Loop:
         state = self.state.gather(self.settings.weights_only) | {"finished": self.is_finished()}
         path = self.store.save_checkpoint(self.progress.step, self.run.model, state, self.selection.saved_folder)
         self._checkpointed_at = time.monotonic()
-        self.interruption.note_save(self._checkpointed_at - began)
+        self._seconds_to_save = self._checkpointed_at - began
+        self.interruption.note_save(self._seconds_to_save)
         return path
 
     def _take_step(self, window: Window) -> None:
@@ -176,7 +180,9 @@ class Loop:
             if settings.checkpoint_epochs and progress.ended_epoch:
                 save |= progress.position.epoch % settings.checkpoint_epochs == 0
         else:
-            save = time.monotonic() - self._checkpointed_at >= parse_duration(settings.checkpoint_every)
+            usual = max(_SECONDS_BETWEEN_CHECKPOINTS, self._seconds_to_save / _SHARE_FOR_CHECKPOINTS)
+            interval = usual if settings.checkpoint_every is None else parse_duration(settings.checkpoint_every)
+            save = time.monotonic() - self._checkpointed_at >= interval
         pauses, saves = self.runtime.sum([self.run._wants_pause or self.interruption.is_due(), save])
         return pauses > 0, saves > 0
 

@@ -12,19 +12,27 @@ from finetune.errors import FinetuneError
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GROWTH_INTERVAL = 2000
+_LEAST_WIDTH_FOR_BF16 = 256  # on a CPU; smaller products do not repay the casts
 
 
 def is_supported(precision: str, device: torch.device) -> bool:
     return precision != "bf16" or device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def automatic_precision(device: torch.device) -> str:
+def automatic_precision(device: torch.device, width: int) -> str:
+    """`width` is the upstream's, or 0 where nothing is known about how the model bears half precision."""
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # accelerate launch --mixed_precision
     if launched in _TYPES:
         return launched
     if device.type != "cuda":
-        return "fp32"
+        return "bf16" if device.type == "cpu" and width >= _LEAST_WIDTH_FOR_BF16 and _cpu_has_bf16() else "fp32"
     return "bf16" if is_supported("bf16", device) else "fp16"
+
+
+def _cpu_has_bf16() -> bool:
+    """In hardware. Other processors emulate it, several times more slowly than they do fp32."""
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return has_instructions and torch.backends.mkldnn.is_available()
 
 
 class Precision:
@@ -33,13 +41,14 @@ class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         if not is_supported(name, device):
             raise FinetuneError("This GPU has no bf16. Use --precision fp16 or fp32.")
-        self.name = name
+        self.name, self.half_type = name, _TYPES.get(name)
         self._device = device
         self.scale = torch.tensor(2.0**16 if name == "fp16" else 1.0, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, _TYPES.get(self.name), enabled=self.name in _TYPES)
+    def autocast(self, caches: bool = True) -> torch.autocast:
+        """A graph must cast the weights in each replay, and so cannot use the cache."""
+        return torch.autocast(self._device.type, self.half_type, self.half_type is not None, caches)
 
     def adapt(self, loss: Tensor, norm: Tensor) -> Tensor:
         """Halve the scale after an overflow, double it after a long calm. Returns whether the scale was to blame."""

@@ -27,6 +27,7 @@ class Decoder(Protocol):
     """What scoring needs of a task."""
 
     def pairs_for(self, evaluator: Evaluator) -> Decode: ...
+    def ignores_output(self, batch: MicroBatch) -> bool: ...
     def calibrate(self, pairs: Pairs) -> None: ...
     def finish(self, pairs: Pairs) -> Pairs: ...
 
@@ -149,7 +150,9 @@ class DevScorer(Scorer):
                 seed_all(runtime.device, "dev", number)  # a random collator draws the same at every evaluation
                 chosen = [items[i] for i in plan[number]]
                 batch = self._batcher.ready(chosen[0]) if holds_batches else self._batcher.collate(chosen)
-                own[number] = (batch.targets, *infer(self._model, batch, self._batcher, runtime.device, decode))
+                loss_only = all(needs != "outputs" and self._decoder.ignores_output(batch) for needs in self._decodes)
+                found = infer(self._model, batch, self._batcher, runtime.device, decode, loss_only)
+                own[number] = (batch.targets, *found)
         gathered = {number: result for part in runtime.gather(own) for number, result in part.items()}
         if len(gathered) < len(plan):
             return None

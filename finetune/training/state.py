@@ -53,7 +53,8 @@ class RunState:
         same_count = len(state["processes"]) == self.runtime.processes
         own = state["processes"][self.runtime.rank if same_count else 0]
         for name, part in self.own.items():
-            part.load_state_dict(own[name])
+            if name in own:  # a later release may have more parts
+                part.load_state_dict(own[name])
         callbacks = dict(self._named_callbacks())
         for name, saved in own["callbacks"].items():
             if name in callbacks:

@@ -1,0 +1,61 @@
+"""Layers that compute what the stock ones do, for less."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.activations import NewGELUActivation
+
+_LEVELS = 1 << 16
+
+
+def dropout(values: Tensor, rate: float) -> Tensor:
+    """On a CPU torch draws a double for each element. This draws 16 bits, so the rate is met to 1 in 65,536."""
+    if values.device.type != "cpu" or torch.compiler.is_compiling() or round(rate * _LEVELS) in (0, _LEVELS):
+        return functional.dropout(values, rate)
+    dropped, count = round(rate * _LEVELS), values.numel()
+    # The seed comes from torch's generator, which is the one that seeding and gradient checkpointing restore.
+    words = np.random.SFC64(int(torch.empty((), dtype=torch.int64).random_())).random_raw((count + 3) // 4)
+    kept = torch.from_numpy((words.view(np.uint16)[:count] >= dropped).view(np.uint8)).view(values.shape)
+    return _Masking.apply(values, kept, _LEVELS / (_LEVELS - dropped))  # this scale keeps the mean exact
+
+
+class _Masking(torch.autograd.Function):
+    """Keeps a byte an element for the backward pass, where a product would keep four."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, kept: Tensor, scale: float) -> Tensor:
+        context.save_for_backward(kept)
+        context.scale = scale
+        return kept.float().mul_(scale).mul_(values).to(values.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _Masking.apply(gradient, *context.saved_tensors, context.scale), None, None
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training else input
+
+
+class FusedGELU(NewGELUActivation):
+    """GPT-2's activation in one kernel. transformers spells it out in eight, and keeps most of their results."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.gelu(input, approximate="tanh")
+
+
+_CHEAP: dict[type, type] = {nn.Dropout: Dropout, NewGELUActivation: FusedGELU}
+_STOCK = {cheap: stock for stock, cheap in _CHEAP.items()}
+
+
+def use_cheap_layers(model: nn.Module, wanted: bool) -> None:
+    swaps = _CHEAP if wanted else _STOCK
+    for module in model.modules():
+        if type(module) in swaps:
+            module.__class__ = swaps[type(module)]  # the same object, so that references to it and its hooks stay

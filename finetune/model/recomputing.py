@@ -1,0 +1,32 @@
+"""Gradient checkpointing for the length of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import transformers
+from torch import nn
+
+from finetune.errors import FinetuneError
+
+
+@contextmanager
+def checkpointing_gradients(model: nn.Module, wanted: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if wanted:
+            found = _outermost_transformers(model)
+            if not found or not all(each.supports_gradient_checkpointing for each in found):
+                raise FinetuneError("--gradient-checkpointing needs a transformers model that has it. Leave it out.")
+            for each in found:
+                if not each.is_gradient_checkpointing:
+                    each.gradient_checkpointing_enable({"use_reentrant": False})
+                    each.disable_input_require_grads()  # a hook that only the reentrant kind needs
+                    stack.callback(each.gradient_checkpointing_disable)
+        yield
+
+
+def _outermost_transformers(module: nn.Module) -> list[transformers.PreTrainedModel]:
+    if isinstance(module, transformers.PreTrainedModel):
+        return [module]
+    return [found for child in module.children() for found in _outermost_transformers(child)]
