@@ -18,6 +18,7 @@ from finetune.data.columns import Columns, labelled_rows
 from finetune.data.tables import Table
 from finetune.data.targets import LARGEST_TARGET, number_reader
 from finetune.errors import FinetuneError
+from finetune.model.execution import evaluating
 from finetune.model.sequential import Model
 from finetune.settings import ReadingSettings, RunSettings
 from finetune.tasks.base import Rows
@@ -34,6 +35,7 @@ _MEASURE = re.compile(r"[-+]?(?:0|[1-9]\d*)?(?:\.\d+)?(?:[eE][-+]?\d+)?")  # a l
 _CLASS_WORDS = frozenset({"class", "category", "intent", "topic", "tag", "code", "section", "version"})
 _ROWS_TO_RECOGNISE = 2000
 _FAR_FROM_STANDARD = 20
+_ROWS_TO_START_FROM, _ROWS_IN_A_BATCH = 128, 16
 
 
 class Regression(PooledTask):
@@ -84,7 +86,10 @@ class Regression(PooledTask):
         targets = [row["label"] for row in rows]
         if min(targets) == max(targets):
             raise FinetuneError(f"Every row of {settings.train} has the value {targets[0]:g}. Check --label-column.")
-        return cls.assemble(settings, targets=targets)
+        model = cls.assemble(settings, targets=targets)
+        if "text_pair" in rows[0] and not (settings.windows or settings.body or settings.pooling):
+            _compare_pairs(model, rows, targets)
+        return model
 
     def encode_label(self, example: dict[str, Any], key: str) -> None:
         try:
@@ -115,6 +120,18 @@ class Regression(PooledTask):
         if options:
             return super().predictions(output, batch, **options)
         return [{"value": value} for value in output.tolist()]
+
+
+def _compare_pairs(model: Model, rows: Rows, targets: list[float]) -> None:
+    upstream, config = model.upstream, model.head.get_config()
+    sample = (rows[place] for place in range(0, len(rows), -(-len(rows) // _ROWS_TO_START_FROM)))
+    examples = upstream.encode([{key: row[key] for key in ("text", "text_pair", "label")} for row in sample])
+    if not any(examples[0].get("token_type_ids", ())) or len(examples) < _ROWS_IN_A_BATCH:
+        return
+    model[-1] = RegressionHead(targets=targets, **config | {"compares_pair": True})
+    batches = (examples[start : start + _ROWS_IN_A_BATCH] for start in range(0, len(examples), _ROWS_IN_A_BATCH))
+    with evaluating(upstream):
+        model.head.start_from_cosines(upstream(upstream.collate(batch)) for batch in batches)
 
 
 def _has_other_labels(table: Table, columns: Columns) -> bool:
