@@ -20,8 +20,8 @@ class Head(nn.Module):
     couples_examples = False
     """Whether one example's loss depends on the others in its micro-batch, which is then never split."""
 
-    _ragged_features: tuple[str, ...] = ()
-    """Those whose second dimension varies by batch and may be padded further, for fixed shapes."""
+    _ragged_features: tuple[str, ...] | None = ()
+    """Those that may be padded further for fixed shapes. None is any with a whole number for each token."""
 
     def count_targets(self, features: Features) -> float | None:
         """What the loss of this batch is a mean over. None stands for its examples. Called on the host."""

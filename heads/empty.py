@@ -13,6 +13,8 @@ from heads.base import Head
 class EmptyHeads(Head):
     """Passes on the upstream's loss and logits. The upstream also counts the targets."""
 
+    _ragged_features = None
+
     def forward(self, features: Any) -> tuple[Any, Any]:
         if isinstance(features, Tensor):
             return features, None

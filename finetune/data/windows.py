@@ -103,7 +103,7 @@ class Windows(Dataset):
         knows_lengths = self.processes > 1 and self.source.is_encoded
         if knows_lengths and (lengths := token_counts(self.source.fetch(draw, range(count)))):
             return [own for shares in deal_by_tokens(whole, lengths, self.processes) if (own := shares[self.rank])]
-        return [own for slots in whole if (own := slots[self.rank :: self.processes])]
+        return [part for slots in whole if (part := slots[self.rank :: self.processes])]
 
 
 def deal_by_tokens(batches: Sequence[range], lengths: Sequence[int], processes: int) -> list[list[list[int]]]:

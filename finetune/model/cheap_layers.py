@@ -34,7 +34,7 @@ class _Masking(torch.autograd.Function):
         return kept.float().mul_(scale).mul_(values).to(values.dtype)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Masking.apply(gradient, *context.saved_tensors, context.scale), None, None
 
 

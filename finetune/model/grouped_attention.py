@@ -43,8 +43,8 @@ class GroupedAttention:
         kind = pattern.causal, pattern.window
         if kind not in self._masks:
             self._masks[kind] = [_allowed(group, *kind) for group in self._layout.groups]
-        inputs = zip(*map(self._blocks, (query, key, value)), self._masks[kind], strict=True)
-        rows = [_attend(*each, pattern).flatten(0, 2) for each in inputs]
+        inputs = zip(self._blocks(query), self._blocks(key), self._blocks(value), self._masks[kind], strict=True)
+        rows = [_attend(*each, pattern=pattern).flatten(0, 2) for each in inputs]
         route = self._route(query.shape[1])
         joined = rows[0] if len(rows) == 1 else torch.cat(rows)
         return _Gather.apply(joined, route.to_tokens, route.to_blocks, route.is_real_slot).unflatten(0, query.shape[:2])
@@ -85,7 +85,7 @@ class _Gather(torch.autograd.Function):
         return rows.index_select(0, index)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         inverse, counts = context.saved_tensors
         rows = gradient.contiguous().index_select(0, inverse)
         return rows if counts is None else rows.mul_(counts.to(rows.dtype)), None, None, None

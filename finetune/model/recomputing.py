@@ -19,11 +19,18 @@ def checkpointing_gradients(model: nn.Module, wanted: bool) -> Iterator[None]:
             if not found or not all(each.supports_gradient_checkpointing for each in found):
                 raise FinetuneError("--gradient-checkpointing needs a transformers model that has it. Leave it out.")
             for each in found:
-                if not each.is_gradient_checkpointing:
-                    each.gradient_checkpointing_enable({"use_reentrant": False})
+                if not recomputes(each):
+                    # transformers is renaming these.
+                    kind = "activation" if hasattr(each, "activation_checkpointing_enable") else "gradient"
+                    getattr(each, f"{kind}_checkpointing_enable")({"use_reentrant": False})
                     each.disable_input_require_grads()  # a hook that only the reentrant kind needs
-                    stack.callback(each.gradient_checkpointing_disable)
+                    stack.callback(getattr(each, f"{kind}_checkpointing_disable"))
         yield
+
+
+def recomputes(model: nn.Module) -> bool:
+    flags = ("gradient_checkpointing", "activation_checkpointing")
+    return any(vars(module).get(flag) is True for module in model.modules() for flag in flags)
 
 
 def _outermost_transformers(module: nn.Module) -> list[transformers.PreTrainedModel]:

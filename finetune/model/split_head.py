@@ -40,7 +40,7 @@ class SplitHead:
             return None
         if self._task == "seq2seq":
             return self._with_decoder_inputs(features, labels)
-        mask = features["attention_mask"].bool() if "attention_mask" in features else torch.ones_like(ids, dtype=bool)  # type: ignore[call-overload]
+        mask = features.get("attention_mask", torch.ones_like(ids)).bool()
         # Under left padding the plain forward numbers positions otherwise.
         if self._other_inputs & features.keys() or mask.shape != ids.shape or not _is_padded_on_the_right(mask):
             return None

@@ -34,7 +34,8 @@ class Acceleration:
     ) -> None:
         self._model, self._device = model, runtime.device
         is_fast, recorder = wanted != "plain", recorder_for(runtime.device)
-        self.tables = TableGradients(model if is_fast and not steers and runtime.device.type == "cpu" else None)
+        keeps_tables = is_fast and not steers and recorder is None and runtime.device.type == "cpu"
+        self.tables = TableGradients(model if keeps_tables else None)
         self.graphs: graphs.Graphs | None = None
         self._blocks: compiling.CompiledBlocks | None = None
         self._is_fast = is_fast

@@ -48,7 +48,7 @@ class CompiledBlocks:
         before = {block: block._compiled_call_impl for block in self._compiled}
         try:
             for block, compiled in self._compiled.items():
-                block._compiled_call_impl = compiled  # type: ignore[assignment]
+                block._compiled_call_impl = compiled
             yield
         finally:
             for block, earlier in before.items():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from finetune.model.collation import to_device
 from finetune.model.execution import evaluating
 from finetune.model.fixed_shapes import with_fixed_shapes
+from finetune.model.recomputing import recomputes
 from finetune.model.sequential import Model, accepts_packed
 from finetune.model.upstream import Upstream
 from finetune.training.replay import Replays
@@ -30,7 +31,7 @@ def obstacle(model: Model) -> str | None:
             return f"{type(module).__name__} reads the packed row, and would see its filler"
         if any(isinstance(part, nn.RNNBase) for part in module.modules()):
             return "a recurrent layer needs the lengths on the host"
-    if getattr(model.upstream.transformer, "is_gradient_checkpointing", False):
+    if recomputes(model):
         return "gradient checkpointing reads the random state on the host"
     return None
 

@@ -1,0 +1,136 @@
+"""One side of one workload. Both train the same transformers model on the same rows at the same rates."""
+
+from __future__ import annotations
+
+import json
+import resource
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from workloads import CLASSES, Workload, now, read_banking77, token_rows
+
+import finetune
+import heads
+
+LR = 1e-4
+
+
+def measure(workload: Workload, side: str, data: Path, output: Path) -> dict[str, Any]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    torch.manual_seed(0)
+    if workload.job == "language":
+        model = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    else:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=CLASSES)
+    found = (_predict if workload.job == "predict" else _train)(workload, side, model, tokenizer, data, output)
+    return {"peak_bytes": _peak_bytes(workload)} | found
+
+
+def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path) -> dict[str, Any]:
+    rows, marks, peaks = token_rows(workload, data, tokenizer), {0: now()}, []
+    last = workload.warm_up + workload.steps
+
+    def tick(step: int) -> None:
+        if step in (workload.warm_up, last):
+            marks[step] = now()
+            peaks.append(_peak_bytes(workload))
+
+    if side == "ours":
+
+        class Tick(finetune.Callback):
+            def on_step_end(self, run: finetune.Run) -> None:
+                tick(run.step)
+
+        finetune.Trainer(
+            model,
+            rows,
+            output=output,
+            tokenizer=tokenizer,
+            callbacks=[Tick()],
+            batch_size=workload.batch_size,
+            max_steps=last,
+            lr=LR,
+            device=workload.device,
+            execution="compiled" if workload.device == "cuda" else "auto",  # as a long run would be
+        ).fit()
+        losses = [json.loads(line)["loss_train"] for line in (output / "metrics.jsonl").read_text().splitlines()]
+        losses = losses[workload.warm_up :]
+    else:
+
+        class TrainerTick(transformers.TrainerCallback):
+            def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+                tick(state.global_step)
+                # Logging makes the host wait, so it happens only where a part of the curve ends.
+                control.should_log = state.global_step in (workload.warm_up, last - workload.steps // 2, last)
+
+        trainer = _trainer(workload, side, model, tokenizer, output, max_steps=last, logging_strategy="no")
+        trainer.train_dataset = rows
+        trainer.add_callback(TrainerTick())
+        trainer.train()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][1:]
+    seconds = (marks[last] - marks[workload.warm_up]) / workload.steps
+    return {
+        "seconds": seconds,
+        "warm_up": marks[workload.warm_up] - marks[0] - workload.warm_up * seconds,
+        "tokens": statistics.mean(len(row["input_ids"]) for row in rows) * workload.batch_size,
+        "losses": [statistics.mean(half) for half in (losses[: len(losses) // 2], losses[len(losses) // 2 :])],
+        "peak_bytes": peaks[-1],
+    }
+
+
+def _predict(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path) -> dict[str, Any]:
+    """From texts to predictions in their order, with a model that is loaded."""
+    texts, began = read_banking77(data / "banking77/test.csv")[0], now()
+    if side == "ours":
+        upstream = finetune.Upstream(model.base_model, tokenizer)
+        predictor = finetune.Predictor(
+            finetune.Model(upstream, heads.ClassificationHead(upstream.hidden_size, CLASSES))
+        )
+        ready = now()
+        predictor.predict(texts)
+    else:
+        trainer, ready = _trainer(workload, "defaults", model, tokenizer, output), now()
+        rows = [{"input_ids": ids} for ids in tokenizer(texts, truncation=True)["input_ids"]]
+        trainer.predict(sorted(rows, key=lambda row: len(row["input_ids"])) if side == "tuned" else rows)
+    seconds = now() - ready
+    return {"seconds": seconds, "warm_up": ready - began, "tokens": sum(map(len, tokenizer(texts)["input_ids"]))}
+
+
+def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: Path, **options: Any) -> Any:
+    on_gpu, multiple = workload.device == "cuda", None
+    if side != "defaults":
+        options["train_sampling_strategy"] = "group_by_length"
+        if on_gpu:
+            multiple, options["logging_nan_inf_filter"] = 8, False
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new shape
+    if side == "compiled":
+        multiple = 32 if workload.data == "banking77" else 128
+        options |= {"torch_compile": True, "torch_compile_mode": "reduce-overhead"}
+    arguments = transformers.TrainingArguments(
+        str(output),
+        per_device_train_batch_size=workload.batch_size,
+        per_device_eval_batch_size=workload.batch_size,
+        learning_rate=LR,
+        warmup_steps=0.1,
+        weight_decay=0.01,
+        bf16=on_gpu,
+        use_cpu=not on_gpu,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+    collator = (
+        transformers.DataCollatorForSeq2Seq if workload.job == "language" else transformers.DataCollatorWithPadding
+    )
+    return transformers.Trainer(model, arguments, data_collator=collator(tokenizer, pad_to_multiple_of=multiple))
+
+
+def _peak_bytes(workload: Workload) -> int:
+    if workload.device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,122 @@
+"""What is timed, and the least time that the hardware allows for it."""
+
+from __future__ import annotations
+
+import csv
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+CLASSES = 77
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    device: str
+    model: str
+    data: str  # "banking77" or "long"
+    batch_size: int
+    job: str = "classify"  # or "language", "predict"
+    warm_up: int = 0
+    steps: int = 0
+
+    @property
+    def sides(self) -> list[str]:
+        is_compiled = self.device == "cuda" and self.job == "classify"
+        return ["defaults", "compiled" if is_compiled else "tuned", "ours"]
+
+
+# The Trainer groups by length within 50 batches, so a fair time for it is that of whole cycles. The slow workload
+# makes do with a data set of one short cycle.
+WORKLOADS = {
+    "minilm": Workload("CPU, MiniLM-L6, Banking77, batch 32", "cpu", MINILM, "banking77", 32, warm_up=3, steps=50),
+    "gpt2": Workload(
+        "CPU, distilgpt2, long-tailed, batch 4", "cpu", "distilbert/distilgpt2", "long", 4, "language", 1, 8
+    ),
+    "predict": Workload("CPU, predicting the Banking77 test set", "cpu", MINILM, "banking77", 32, "predict"),
+    "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, warm_up=100, steps=200),
+    "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, warm_up=100, steps=200),
+    "llama": Workload(
+        "GPU, 135M Llama, long-tailed, batch 16",
+        "cuda",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "long",
+        16,
+        "language",
+        100,
+        100,
+    ),
+}
+
+
+def read_banking77(path: Path) -> tuple[list[str], list[int]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    names = sorted({row["category"] for row in rows})
+    return [row["text"] for row in rows], [names.index(row["category"]) for row in rows]
+
+
+def token_rows(workload: Workload, data: Path, tokenizer: Any) -> list[dict[str, Any]]:
+    """Long-tailed rows are real text, cut into lengths that are log-normal(4.8, 0.8) within 8 to 512."""
+    if workload.data == "banking77":
+        texts, labels = read_banking77(data / "banking77/train.csv")
+        return [
+            {"input_ids": ids, "labels": label}
+            for ids, label in zip(tokenizer(texts)["input_ids"], labels, strict=True)
+        ]
+    text = (data / "wikitext2/valid.txt").read_text(encoding="utf-8")[:400_000]
+    ids, draw = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.random.default_rng(0)
+    count = min(workload.steps * workload.batch_size, 6400)
+    lengths = draw.lognormal(4.8, 0.8, count).clip(8, 512).astype(int)
+    rows = []
+    for length, start in zip(lengths, draw.integers(len(ids) - 512, size=count), strict=True):
+        part = ids[start : start + length]
+        rows.append(
+            {"input_ids": part, "labels": part if workload.job == "language" else int(start * CLASSES / len(ids))}
+        )
+    return rows
+
+
+def ceilings(device: str) -> tuple[float, float]:
+    """Operations a second in matrix products, and bytes a second in copies."""
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (1536, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    source, target = (torch.ones(2**28 if device == "cuda" else 2**26, device=device) for _ in range(2))
+
+    def least_seconds(work: Callable[[], Any]) -> float:
+        times = []
+        for _ in range(10):
+            began = now()
+            work()
+            times.append(now() - began)
+        return min(times)
+
+    products = 2 * size**3 / least_seconds(lambda: matrix @ matrix)
+    return products, 8 * len(source) / least_seconds(lambda: target.copy_(source))
+
+
+def floor_seconds(workload: Workload, tokens: float, peaks: tuple[float, float]) -> float:
+    """The products with the weights for real tokens alone, and the optimizer's seven passes over the weights."""
+    kind = transformers.AutoModelForCausalLM if workload.job == "language" else transformers.AutoModel
+    config = transformers.AutoConfig.from_pretrained(workload.model)
+    with torch.device("meta"):
+        model = kind.from_config(config)
+    layers = (each for name, each in model.named_modules() if "pooler" not in name)
+    in_products = sum(each.weight.numel() for each in layers if isinstance(each, torch.nn.Linear | transformers.Conv1D))
+    if workload.job == "predict":
+        return 2 * in_products * tokens / peaks[0]
+    return 6 * in_products * tokens / peaks[0] + 28 * model.num_parameters() / peaks[1]
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
