@@ -19,20 +19,29 @@ if TYPE_CHECKING:
     from finetune.trainer import Trainer
     from finetune.training.adamw import AdamW
     from finetune.training.callbacks import Callback, Run
+    from finetune.training.optimization import Optimization
+    from finetune.training.ready_callbacks import Freeze, Sample
     from finetune.training.schedules import make_scheduler
+    from finetune.training.steps import ManualStep, Step, TruncatedStep
 
 _HOMES = {
     "AdamW": "training.adamw",
     "Callback": "training.callbacks",
     "CollateFunction": "data.classic_batches",
     "FinetuneError": "errors",
+    "Freeze": "training.ready_callbacks",
+    "ManualStep": "training.steps",
     "Model": "model.sequential",
     "ModelTrainer": "classic.model_trainer",
+    "Optimization": "training.optimization",
     "Paused": "errors",
     "Predictor": "predictor",
     "Result": "result",
     "Run": "training.callbacks",
+    "Sample": "training.ready_callbacks",
+    "Step": "training.steps",
     "Trainer": "trainer",
+    "TruncatedStep": "training.steps",
     "Upstream": "model.upstream",
     "batch_to_device": "data.classic_batches",
     "count_params": "classic.utilities",
@@ -51,13 +60,19 @@ __all__ = [
     "Callback",
     "CollateFunction",
     "FinetuneError",
+    "Freeze",
+    "ManualStep",
     "Model",
     "ModelTrainer",
+    "Optimization",
     "Paused",
     "Predictor",
     "Result",
     "Run",
+    "Sample",
+    "Step",
     "Trainer",
+    "TruncatedStep",
     "Upstream",
     "batch_to_device",
     "count_params",

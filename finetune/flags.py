@@ -36,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None
             elif typing.get_origin(kind) is Literal:
                 details["metavar"] = "|".join(typing.get_args(kind))
             elif typing.get_origin(kind) is tuple:
-                details |= {"nargs": "+", "metavar": option.metadata["metavar"]}
+                details |= {"nargs": "+", "type": typing.get_args(kind)[0], "metavar": option.metadata["metavar"]}
             else:
                 details |= {"type": kind, "metavar": option.metadata["metavar"] or ("N" if kind is int else "X")}
             group.add_argument(flag(option.name), **details)

@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -69,7 +70,8 @@ class Settings:
                 continue
             try:
                 value = _converted(value, kind)
-                _check_bounds(value, each.metadata["bounds"])
+                for item in value if isinstance(value, tuple) else [value]:
+                    _check_bounds(item, each.metadata["bounds"])
             except ValueError as wanted:
                 raise FinetuneError(f"{flag(each.name)} ({each.name}=) must be {wanted}, not {value!r}.") from None
             object.__setattr__(self, each.name, value)
@@ -102,12 +104,21 @@ class TrainingSettings(Settings):
         None, "examples of one micro-batch over all processes; by default by the data's size", least=1
     )
     accumulation_steps: int = option(1, "micro-batches in one optimizer step", least=1)
+    accumulation_by_epoch: tuple[int, ...] | None = option(
+        None, "--accumulation-steps for each epoch in turn; the last holds for the rest", metavar="N", least=1
+    )
     lr: float | None = option(None, "peak learning rate; by default by the model's width", least=0)
     head_lr: float | None = option(None, "peak learning rate of the head", least=0)
+    module_lr: tuple[str, ...] | None = option(
+        None, "peak rates of the weights with NAME in their name, such as embeddings=1e-5", metavar="NAME=X"
+    )
+    layer_decay: float | None = option(None, "each layer's rate is this times that of the one above", above=0, most=1)
     weight_decay: float | None = option(None, "on matrices, not on biases and norms; by default 0.01", least=0)
     scheduler: Scheduler = option("warmuplinear", "the learning rate's curve")
     warmup_ratio: float = option(0.1, "share of the steps that warm up, rounded up", least=0, most=1)
     max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 turns clipping off", least=0)
+    max_grad_value: float | None = option(None, "clip each number of the gradient to this, not its norm", above=0)
+    ema_decay: float | None = option(None, "score and save a moving average of the weights", above=0, below=1)
     seed: int = option(0, "decides fresh weights, the hold-out, example order and dropout", least=0)
     shuffle: bool = option(True, "shuffle the examples in each epoch")
 
@@ -116,8 +127,12 @@ class TrainingSettings(Settings):
     eval_steps: int | None = option(
         None, "evaluate every N steps; 0 is at the end only; by default each epoch", least=0
     )
+    eval_epochs: float | None = option(None, "evaluate every N epochs, or every fraction of one", above=0)
+    eval_at_start: bool = option(False, "score all the dev data before the first step too")
     eval_batch_size: int | None = option(None, "examples in one evaluation batch; by default --batch-size", least=1)
     patience: int = option(5, "stop after N evaluations without improvement; 0 never stops early", least=0)
+    min_improvement: float = option(0.0, "an improvement must be larger than this to renew the patience", least=0)
+    min_epochs: int = option(0, "do not stop early before N epochs are complete", least=0)
     keep: Literal["best", "last"] = option("best", "which model the run saves and returns")
     trial_batches: int = option(2, "dev batches on which the evaluator is tried before training", least=0)
 
@@ -147,6 +162,16 @@ class TrainingSettings(Settings):
     gradient_checkpointing: bool = option(False, "save memory by computing each block again in the backward pass")
     workers: int = option(0, "processes that prepare batches ahead", least=0)
 
+    log_steps: int = option(1, "record every Nth step", least=1)
+    progress_bar: bool = option(True, "show a bar in a terminal, and a line now and then elsewhere")
+    log_grad_norms: int | None = option(None, "record each module's gradient norm, N parts deep in its name", least=0)
+    grad_norm_order: str = option("2", "the order of those norms, such as 1 or inf", metavar="P")
+    tensorboard: bool = option(False, "write TensorBoard events into the run's folder")
+    wandb_project: str | None = option(None, "log to this project of Weights & Biases", metavar="NAME")
+    wandb_run_name: str | None = option(None, "the run's name there", metavar="NAME")
+    wandb_histograms: int | None = option(None, "log histograms of the gradients there every N steps", least=1)
+    profile: bool = option(False, "print where the time went")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, parse in (
@@ -161,6 +186,15 @@ class TrainingSettings(Settings):
                     parse(text)
             except ValueError as wanted:
                 raise FinetuneError(f"{flag(name)} ({name}=) must be {wanted}, not {text!r}.") from None
+        named_rates(self.module_lr)
+        if not re.fullmatch(r"inf|\d*\.?\d+", self.grad_norm_order) or not float(self.grad_norm_order):
+            raise FinetuneError(f"--grad-norm-order must be a number above 0, or inf, not {self.grad_norm_order!r}.")
+        if self.eval_epochs is not None and self.eval_steps is not None:
+            raise FinetuneError("--eval-steps and --eval-epochs both say when to evaluate. Give one of them.")
+        if self.eval_epochs is not None and self.eval_epochs > 1 and not self.eval_epochs.is_integer():
+            raise FinetuneError(f"--eval-epochs must be below 1 or a whole number, not {self.eval_epochs}.")
+        if self.accumulation_by_epoch and self.accumulation_steps != 1:
+            raise FinetuneError("--accumulation-by-epoch replaces --accumulation-steps. Give one of them.")
         if self.overwrite and self.continues:
             raise FinetuneError("--overwrite starts afresh and --resume continues. Give one of them.")
 
@@ -233,6 +267,15 @@ class RunSettings(TrainingSettings, TaskSettings, ReadingSettings, JobSettings):
     """All options of `finetune train`."""
 
 
+def named_rates(entries: tuple[str, ...] | None) -> dict[str, float]:
+    rates = {}
+    for entry in entries or ():
+        if not re.fullmatch(r"[^=]+=\d*\.?\d+([eE][-+]?\d+)?", entry):
+            raise FinetuneError(f"--module-lr (module_lr=) takes NAME=RATE, such as embeddings=1e-5, not {entry!r}.")
+        rates[entry.partition("=")[0]] = float(entry.partition("=")[2])
+    return rates
+
+
 def _converted(value: Any, kind: Any) -> Any:
     """`value` as a `kind`, or a ValueError that says what is wanted."""
     if typing.get_origin(kind) is Literal:
@@ -240,12 +283,16 @@ def _converted(value: Any, kind: Any) -> Any:
             raise ValueError("one of " + ", ".join(typing.get_args(kind)))
         return value.lower()
     if typing.get_origin(kind) is tuple:
-        return tuple(_converted(item, str) for item in (value if isinstance(value, list | tuple) else [value]))
+        items = [f"{name}={item}" for name, item in value.items()] if isinstance(value, Mapping) else value
+        return tuple(
+            _converted(item, typing.get_args(kind)[0])
+            for item in (items if isinstance(items, list | tuple) else [items])
+        )
     accepted, wanted = {
         bool: (bool, "true or false"),
         int: (numbers.Integral, "a whole number"),
         float: (numbers.Real, "a number"),
-        str: (str | os.PathLike | int, "text"),
+        str: (str | os.PathLike | int | float, "text"),
     }[kind]
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
         raise ValueError(wanted)

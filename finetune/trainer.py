@@ -6,17 +6,21 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import nn
+from torch.optim import Optimizer
 
 from finetune.data.batching import Batcher
 from finetune.data.randomness import keeping_random_state
 from finetune.data.streams import rewinding
 from finetune.errors import FinetuneError, Paused
+from finetune.model.plain import PlainModel
 from finetune.model.recomputing import checkpointing_gradients
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
@@ -24,18 +28,21 @@ from finetune.predictor import Predictor
 from finetune.result import Result
 from finetune.settings import TrainingSettings
 from finetune.tasks import task_of
-from finetune.tracking.console import Console, format_scores
+from finetune.tracking.choosing import tell_trackers, trackers
+from finetune.tracking.console import format_scores
 from finetune.tracking.logs import FILE_ONLY, run_log
-from finetune.tracking.metrics_file import MetricsFile
 from finetune.training.assembly import Parts, assemble
-from finetune.training.callbacks import Callback
+from finetune.training.callbacks import Callback, Run
+from finetune.training.defaults import Rules
 from finetune.training.interruption import Interruption
 from finetune.training.loop import Loop
-from finetune.training.optimization import OptimizerChoice
+from finetune.training.optimization import Optimization, OptimizerChoice
 from finetune.training.precision import Precision
 from finetune.training.run_folder import LOG
-from finetune.training.runtime import Runtime
+from finetune.training.runtime import Runtime, choose_device
 from finetune.training.scoring import DevScorer, Scorer, Scores, by_prefix, numbers_of
+from finetune.training.step_scoring import StepScorer
+from finetune.training.steps import Step, overrides
 from finetune.training.store import Saved, Store
 
 logger = logging.getLogger("finetune")
@@ -55,41 +62,59 @@ class Caller:
 
 
 class Trainer:
-    """Trains `model`, a `Model` or a transformers model with its own head. `settings` are the training options.
+    """Trains `model`: a `Model`, a transformers model with its own head, or any module with a `loss` or a `step`.
 
-    The data is a list, a torch data set or a `datasets` one. `evaluator` is an `Evaluator`, a function of
-    `(predictions, references)` or a `compute_metrics` function. Several dev sets or evaluators come as a dictionary,
-    whose names prefix their scores; the first decides. `optimizer` is one, or makes one from parameter groups.
+    The data is a list, a torch data set, a `DataLoader` or a `datasets` one. `evaluator` is an `Evaluator`, a function
+    of `(predictions, references)` or a `compute_metrics` function. Several dev sets or evaluators come as a dictionary,
+    whose names prefix their scores; the first decides. `optimizer` is one, makes one from parameter groups, is an
+    `Optimization`, or is a list of several. `settings` are the training options.
     """
 
     def __init__(
         self,
         model: Any,
-        train_data: Any,
+        train_data: Any = None,
         dev_data: Any = None,
         *,
-        output: str | os.PathLike[str],
+        output: str | os.PathLike[str] | None = None,
         evaluator: Any = None,
         collate_fn: Callable[[Any], Any] | None = None,
         tokenizer: Any = None,
-        optimizer: OptimizerChoice = None,
+        optimizer: OptimizerChoice | Optimization | Sequence[Optimizer | Optimization] = None,
         callbacks: Iterable[Callback] = (),
+        loss: Callable[[Any, Any], Any] | None = None,
+        step: Step | None = None,
+        auxiliary_data: Any = None,
+        wandb_config: Any = None,
         **settings: Any,
     ) -> None:
         self._settings = TrainingSettings.of(settings)
-        self.model = _as_model(model, tokenizer, collate_fn)
-        self._output = Path(output)
-        self._train_data, self._dev_data = train_data, dev_data
+        if output is None and train_data is not None:
+            raise FinetuneError("Training needs a folder for the model and its logs. Pass output=.")
+        if step is not None and not isinstance(step, Step):
+            raise FinetuneError(f"step= takes an instance of a subclass of finetune.Step; got {step!r:.60}.")
+        self.model = _as_model(model, tokenizer, collate_fn, loss, step)
+        self._output = Path(output or "")
+        self._train_data, self._dev_data, self._auxiliary_data = train_data, dev_data, auxiliary_data
         self._collate_fn, self._optimizer, self._callbacks = collate_fn, optimizer, list(callbacks)
+        self._step = Step() if step is None and auxiliary_data is not None else step
+        self._wandb_config = wandb_config
         self._task = task_of(self.model)
         self._batcher = Batcher(
             self.model, self._task.encode, collate_fn, self._task.vary if self._task.varies_examples else None
         )
+        self._batcher.may_cut_by_length &= self._step is None
         self._caller = Caller()
         self._has_trained = False
         self._eval_batch_size = self._settings.eval_batch_size or self._settings.batch_size
-        if evaluator is not None and dev_data is None:
+        self._scores_by_step = overrides(step, "evaluation_step")
+        if evaluator is not None and dev_data is None and train_data is not None:
             raise FinetuneError("An evaluator needs data to score. Pass dev_data=.")
+        if evaluator is not None and self._scores_by_step:
+            raise FinetuneError("The step's evaluation_step replaces the evaluator. Give one of them.")
+        is_lossless = isinstance(self.model, PlainModel) and loss is None
+        if is_lossless and dev_data is not None and evaluator is None and not self._scores_by_step:
+            raise FinetuneError("Nothing scores the dev data. Pass loss= or evaluator=, or write an evaluation_step.")
         self._evaluator = evaluator
         self._evaluators = self._task.evaluators(evaluator)
         for callback in self._callbacks:
@@ -101,6 +126,8 @@ class Trainer:
 
         Another call continues from the last state. `settings` replace earlier ones: `fit(epochs=5)` extends a run.
         """
+        if self._train_data is None:
+            raise FinetuneError("There is nothing to train on. Pass train_data= and output=.")
         if settings.keys() & {"epochs", "max_steps"}:
             settings = {"epochs": None, "max_steps": None} | settings
         if settings.get("overwrite"):
@@ -113,15 +140,18 @@ class Trainer:
             run_log() as log,
             keeping_random_state(runtime.device),
             rewinding(self._train_data),
+            rewinding(self._auxiliary_data),
             checkpointing_gradients(self.model, chosen.gradient_checkpointing),
             store.opened() as saved,
         ):
             if saved is None and self._caller.must_continue:
                 raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
-            loop = assemble(self._parts(chosen, runtime), chosen, saved, store, runtime, interruption)
+            parts = self._parts(chosen, runtime)
+            loop = assemble(parts, chosen, saved, store, runtime, interruption)
+            tell_trackers(parts.callbacks, loop.settings, self._caller.command)
             self._eval_batch_size = loop.settings.eval_batch_size or loop.settings.batch_size
             with interruption.listening():
-                store.begin(saved, loop.selection.saved_folder, command=self._caller.command)
+                store.begin(saved, loop.judge.selection.saved_folder, command=self._caller.command)
                 self._settings = dataclasses.replace(
                     chosen, resume=True, overwrite=False, checkpoint=None, allow_changes=False, until=None
                 )
@@ -131,7 +161,18 @@ class Trainer:
 
     def evaluate(self, data: Any = None) -> Scores:
         """The evaluator's scores for the model as it is now, on the dev data or on `data`."""
-        return self._predictor().evaluate(self._dev_data if data is None else data, self._evaluator)
+        data = self._dev_data if data is None else data
+        if data is None:
+            raise FinetuneError("There is nothing to score. Pass the data, here or as dev_data=.")
+        if not self._has_trained:
+            self.model.to(choose_device(self._settings.device))
+        if not self._scores_by_step:
+            return self._predictor().evaluate(data, self._evaluator)
+        assert self._step is not None
+        runtime = Runtime(str(next(self.model.parameters()).device), alone=True)
+        parts = by_prefix(data), self._batcher, self._task, runtime, self._eval_batch_size or Rules.batch_size
+        with keeping_random_state(runtime.device):
+            return StepScorer(self._step, Run(self.model, self._output, is_main=True), *parts).score() or {}
 
     def predict(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
         """As `Predictor.predict`, with the model as it is now."""
@@ -149,7 +190,7 @@ class Trainer:
                 "left; build the model again to repeat the run exactly."
             )
         self._has_trained = True
-        if loop.selection.is_exhausted:
+        if loop.judge.stops_early:
             logger.info(
                 "The run in %s stopped early. To go on, raise --patience (patience=) and allow the change.",
                 self._output,
@@ -165,9 +206,11 @@ class Trainer:
         except (Paused, FinetuneError) as ending:
             logger.info("%s", ending, extra=FILE_ONLY)
             raise
-        selection = loop.selection
+        selection = loop.judge.selection
         scores = f" ({format_scores(numbers_of(selection.saved_scores))})" if selection.saved_scores else ""
-        skipped = f" {loop.guard.skipped_steps} steps were skipped." if loop.guard.skipped_steps else ""
+        skipped = (
+            f" {loop.reporter.guard.skipped_steps} steps were skipped." if loop.reporter.guard.skipped_steps else ""
+        )
         logger.info("Done. %s holds the model of step %d%s.%s", self._output, selection.saved_step, scores, skipped)
 
     def _parts(self, settings: TrainingSettings, runtime: Runtime) -> Parts:
@@ -179,35 +222,49 @@ class Trainer:
             self._train_data,
             self._batcher,
             self._task.rules(),
-            lambda batch_size, precision: self._scorer(runtime, batch_size, precision),
+            partial(self._scorer, runtime, settings),
             self._optimizer,
-            [Console(settings.patience), MetricsFile(), *task_callbacks, *self._callbacks],
+            [*trackers(settings, self._wandb_config), *task_callbacks, *self._callbacks],
             self._caller.how_to_continue,
+            self._step,
+            self._auxiliary_data,
         )
 
-    def _scorer(self, runtime: Runtime, batch_size: int, precision: Precision) -> Scorer | None:
+    def _scorer(
+        self, runtime: Runtime, settings: TrainingSettings, run: Run, batch_size: int, precision: Precision
+    ) -> Scorer | None:
         if self._dev_data is None:
             return None
-        parts = self.model, by_prefix(self._dev_data), self._evaluators, self._batcher, self._task, runtime
-        return DevScorer(*parts, batch_size, precision.autocast, calibrates=True)
+        data, parts = by_prefix(self._dev_data), (self._batcher, self._task, runtime, batch_size, precision.autocast)
+        if self._step is not None and self._scores_by_step:
+            return StepScorer(self._step, run, data, *parts)
+        scorer = DevScorer(self.model, data, self._evaluators, *parts, calibrates=True)
+        scorer.takes_samples = any(type(each).on_table is not Callback.on_table for each in run._callbacks)
+        return scorer
 
     def _predictor(self) -> Predictor:
         return Predictor(self.model, batch_size=self._eval_batch_size, collate_fn=self._collate_fn)
 
     def _result(self, loop: Loop) -> Result:
-        selection = loop.selection
+        selection = loop.judge.selection
         assert selection.saved_step is not None
         return Result(
             output=self._output,
             scores=numbers_of(selection.saved_scores),
             best_step=selection.saved_step,
             steps=loop.progress.step,
-            skipped_steps=loop.guard.skipped_steps,
-            stopped_early=selection.is_exhausted and loop.progress.step < loop.run.total_steps,
+            skipped_steps=loop.reporter.guard.skipped_steps,
+            stopped_early=(loop.judge.stops_early or loop.progress.was_ended)
+            and loop.progress.step < loop.run.total_steps,
         )
 
 
-def _as_model(model: Any, tokenizer: Any, collate_fn: Any) -> Model:
+def _as_model(model: Any, tokenizer: Any, collate_fn: Any, loss: Any, step: Step | None) -> Model:
+    is_ours = isinstance(model, Model) or (isinstance(model, transformers.PreTrainedModel) and loss is None)
+    if isinstance(model, nn.Module) and not is_ours and (loss is not None or step is not None):
+        return PlainModel(model, loss)
+    if loss is not None:
+        raise FinetuneError("loss= is for a plain nn.Module. In a finetune.Model the head computes the loss.")
     if isinstance(model, transformers.PreTrainedModel):
         upstream = Upstream(model, getattr(collate_fn, "tokenizer", None) if tokenizer is None else tokenizer)
         if not upstream.has_own_head:
@@ -215,7 +272,8 @@ def _as_model(model: Any, tokenizer: Any, collate_fn: Any) -> Model:
         return Model(upstream)
     if not isinstance(model, Model):
         raise FinetuneError(
-            f"The model is a {type(model).__name__}. Pass finetune.Model(upstream, head) or a transformers model."
+            f"The model is a {type(model).__name__}. Pass finetune.Model(upstream, head) or a transformers model, "
+            "or with an nn.Module, loss= or step=."
         )
     if tokenizer is not None:
         raise FinetuneError("tokenizer= is for a bare transformers model. Give it to the Upstream.")
@@ -223,12 +281,12 @@ def _as_model(model: Any, tokenizer: Any, collate_fn: Any) -> Model:
 
 
 def _describe_plan(loop: Loop) -> str:
-    settings, plan, windows = loop.settings, loop.state.facts["plan"], loop.windows
+    settings, plan, windows = loop.settings, loop.checkpointer.state.facts["plan"], loop.windows
     epochs = f" ({settings.epochs} epochs)" if settings.epochs else ""
     unit = "batches" if windows.source.holds_batches else "examples"
     rates = "" if settings.lr is None else f", learning rate {settings.lr:g} (head {settings.head_lr:g})"
     processes = f" in {plan['processes']} processes" if plan["processes"] > 1 else ""
     return (
-        f"Training for {loop.run.total_steps} steps{epochs} of {windows.items_per_step} {unit}{rates}, "
+        f"Training for {loop.run.total_steps} steps{epochs} of {windows.items_in_a_step()} {unit}{rates}, "
         f"{plan['layout']}, {plan['execution']}, {plan['precision']} on {plan['device']}{processes}."
     )

@@ -23,8 +23,8 @@ from finetune.result import Result
 from finetune.settings import TrainingSettings
 from finetune.tasks import task_of
 from finetune.times import format_duration
-from finetune.tracking.tensorboard import TensorBoard, is_tensorboard_available
-from finetune.tracking.wandb import Wandb
+from finetune.tracking.tensorboard import is_tensorboard_available
+from finetune.tracking.wandb import attributes_of
 from finetune.training import sealed
 from finetune.training.adamw import AdamW
 from finetune.training.callbacks import Callback
@@ -90,7 +90,7 @@ class ModelTrainer:
         self._callbacks = list(callbacks)
         self._evaluation_steps, self._report_model = evaluation_steps, report_model
         self._gpu_ids = devices.gpu_ids(visiable_device if visible_device is None else visible_device)
-        self._wandb_config = None if wandb_config is None else plain_scores(options.attributes_of(wandb_config))
+        self._wandb_config = None if wandb_config is None else plain_scores(attributes_of(wandb_config))
         self._claimed_folder: Path | None = None
 
         translated = options.as_settings(
@@ -110,6 +110,7 @@ class ModelTrainer:
         )
         translated |= {
             "batch_size": per_gpu_train_batch_size * launched_processes(),
+            "tensorboard": is_tensorboard_available(),
             "keep": "best" if save_best_model else "last",
             "precision": options.precision_of(fp16, fp16_opt_level),
             "device": devices.device_name(device, self._gpu_ids, n_gpu),
@@ -138,7 +139,8 @@ class ModelTrainer:
             collate_fn=None if self.collate_fn is self._default_collate_fn else self.collate_fn,
             optimizer=self._optimizer,
             reports=self._reports(),
-            callbacks=[*self._trackers(), *self._callbacks],
+            callbacks=self._callbacks,
+            wandb_config=self._wandb_config,
             **settings,
         )
         try:
@@ -177,12 +179,6 @@ class ModelTrainer:
             notice=devices.idle_gpus_notice(self._settings["device"], self._gpu_ids),
             reset_logger=getattr(self._evaluator, "reset_logger", None),
         )
-
-    def _trackers(self) -> list[Callback]:
-        trackers: list[Callback] = [TensorBoard()] if is_tensorboard_available() else []
-        if (config := self._wandb_config) is not None:
-            trackers.append(Wandb(config.get("wandb_project_name"), config.get("wandb_run_name"), config))
-        return trackers
 
 
 def _check_evaluator(evaluator: Any, dev_data: Any) -> None:

@@ -64,11 +64,3 @@ class OptimizerMaker:
 
     def describe(self) -> dict[str, Any]:
         return {"optimizer_class": getattr(self._class, "__name__", self._class), "optimizer_params": self._params}
-
-
-def attributes_of(config: Any) -> dict[str, Any]:
-    """The public values of a namespace, a data class, a class of constants or a dictionary."""
-    if isinstance(config, Mapping):
-        return dict(config)
-    values = {name: getattr(config, name, None) for name in dir(config) if not name.startswith("_")}
-    return {name: value for name, value in values.items() if not inspect.isroutine(value)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,14 @@ from finetune.data.digest import digest
 from finetune.data.randomness import derive_seed
 from finetune.errors import FinetuneError
 from finetune.model import own_head
-from finetune.model.collation import collate_padded, count_tokens, to_device
+from finetune.model.collation import collate_padded, count_tokens, map_tensors, to_device
+from finetune.model.plain import PlainModel
 from finetune.model.sequential import Model, view_for
 from finetune.model.upstream import Upstream
 from heads import EmptyHeads
 from heads.layout import Layout, group_by_length
+
+logger = logging.getLogger("finetune")
 
 Encode = Callable[[Sequence[Any]], list[Any]]
 Vary = Callable[[Any, random.Random, bool], Any]
@@ -33,6 +37,18 @@ class MicroBatch:
     targets: float
     examples: list[Any] | None  # None for a batch that came ready, and so cannot be split
     stays_on_host: bool = False
+    auxiliary: MicroBatch | None = None
+
+    @property
+    def tokens(self) -> int:
+        """Without padding; 0 where they cannot be told, or only by waiting for the device."""
+        features = self.features if isinstance(self.features, Mapping) else {}
+        if isinstance(layout := features.get("layout"), Layout):
+            return sum(layout.lengths)
+        ids, mask = features.get("input_ids"), features.get("attention_mask")
+        if isinstance(mask, torch.Tensor):
+            return int(mask.count_nonzero()) if mask.is_cpu and mask.dim() == 2 else 0
+        return ids.numel() if isinstance(ids, torch.Tensor) else 0
 
     def on(self, device: torch.device) -> Any:
         return self.features if self.stays_on_host else to_device(self.features, device)
@@ -58,7 +74,7 @@ class Batcher:
             and not self.couples_examples
             and len(model) == 2
         )
-        self._has_stock_collator = collate_fn is None or type(collate_fn).__module__.startswith("transformers.")
+        self.may_cut_by_length = collate_fn is None or type(collate_fn).__module__.startswith("transformers.")
 
     def encode(self, rows: Sequence[Any]) -> list[Any]:
         return list(rows) if self._collate_fn else self._encode(rows)
@@ -77,7 +93,7 @@ class Batcher:
         """One micro-batch, or several where that saves padding or keeps within `max_tokens`."""
         upstream = self._model.upstream
         # Other upstreams avoid padding by themselves, and show the head the whole micro-batch.
-        is_padded = self._has_stock_loss and self._has_stock_collator and not upstream._paths.unpads_batches
+        is_padded = self._has_stock_loss and self.may_cut_by_length and not upstream._paths.unpads_batches
         lengths = token_counts(examples) if is_padded or max_tokens else None
         if lengths is None and max_tokens:
             raise FinetuneError(
@@ -103,6 +119,10 @@ class Batcher:
 
     def ready(self, batch: Any, *place: object) -> MicroBatch:
         """An item of a data set whose items are whole batches."""
+        if batch is None:
+            return MicroBatch(None, 0, 0.0, None)
+        if isinstance(self._model, PlainModel):
+            return self._micro_batch(batch, None)
         if isinstance(batch, list) and classic_batches.is_whole_batch(batch):
             return self.collate(self.varied(self.encode(batch), *place))
         return self._micro_batch(batch, None)
@@ -114,7 +134,10 @@ class Batcher:
         return [self.collate(batch.examples[:middle]), self.collate(batch.examples[middle:])]
 
     def _micro_batch(self, batch: Any, examples: list[Any] | None) -> MicroBatch:
-        is_classic = classic_batches.is_classic_batch(batch)
+        if batch is None:
+            logger.warning("collate_fn returned None for %d rows, which are skipped.", len(examples or ()))
+            return self.ready(None)
+        is_classic = classic_batches.is_classic_batch(batch) and not isinstance(self._model, PlainModel)
         features = classic_batches.features_of(batch) if is_classic else batch
         size = _count_rows(features) if examples is None else len(examples)
         count = getattr(self._counter, "count_targets", None)
@@ -173,17 +196,14 @@ def count_truncated(examples: Sequence[Any]) -> int:
 
 
 def _count_rows(features: Any) -> int:
-    """The examples of a ready batch: the length of its first tensor, or else of its first list."""
-    if isinstance(features, Mapping):
-        if isinstance(features.get("layout"), Layout):  # its tokens are one row
-            return len(features.get("example_offsets", features["layout"].offsets)) - 1
-        values = list(features.values())
-        sized = [value for value in values if getattr(value, "ndim", 0)] or [v for v in values if isinstance(v, list)]
-        return len(sized[0]) if sized else 1
-    if (
-        isinstance(features, list | tuple)
-        and features
-        and (isinstance(features[0], Mapping) or hasattr(features[0], "ndim"))
-    ):
-        return _count_rows(features[0])
-    return len(features) if hasattr(features, "__len__") else 1
+    """The examples of a ready batch: the length of its first tensor, at any depth, or else of its first list."""
+    first = features[0] if isinstance(features, list | tuple) and features else features
+    if isinstance(first, Mapping) and isinstance(first.get("layout"), Layout):  # its tokens are one row
+        return len(first.get("example_offsets", first["layout"].offsets)) - 1
+    lengths: list[int] = []
+    map_tensors(features, lambda tensor: lengths.extend(tensor.shape[:1]))
+    if lengths:
+        return lengths[0]
+    values = list(first.values()) if isinstance(first, Mapping) else [first, features]
+    sized = [value for value in values if getattr(value, "ndim", 0)] or [v for v in values if isinstance(v, list)]
+    return len(sized[0]) if sized else 1

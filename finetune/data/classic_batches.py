@@ -71,4 +71,4 @@ def _named(labels: Any) -> dict[str, Any]:
 
 
 def _is_list_of_rows(item: Any) -> bool:
-    return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping)
+    return isinstance(item, list) and bool(item) and all(isinstance(row, Mapping) for row in item)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +47,8 @@ class Source(ABC):
     def seek(self, position: Position, allow_changes: bool = False) -> None: ...
 
     @abstractmethod
-    def draws(self, size: int) -> Iterator[Draw]:
-        """From the position sought, epoch after epoch without end. An epoch's last draw may be short."""
+    def draws(self, size_in: Callable[[int], int]) -> Iterator[Draw]:
+        """From the position sought, epoch after epoch without end, each with its size. A last draw may be short."""
 
     def fetch(self, draw: Draw, slots: Sequence[int]) -> list[Any]:
         assert draw.items is not None

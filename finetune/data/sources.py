@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -45,10 +45,11 @@ class IndexedSource(Source):
     def seek(self, position: Position, allow_changes: bool = False) -> None:
         self._start = position
 
-    def draws(self, size: int) -> Iterator[Draw]:
+    def draws(self, size_in: Callable[[int], int]) -> Iterator[Draw]:
         epoch, taken = self._start.epoch, self._start.taken
         while True:
             order: Any = permutation(self.length, self._seed, "order", epoch) if self._shuffle else range(self.length)
+            size = size_in(epoch)
             for start in range(taken, self.length, size):
                 end = start + size
                 after = Position(epoch, end) if end < self.length else Position(epoch + 1)

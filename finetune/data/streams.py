@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -82,10 +82,10 @@ class StreamSource(Source):
             lambda e: (e[2].epoch, e[2].taken) < (position.epoch, position.taken), entries
         )
 
-    def draws(self, size: int) -> Iterator[Draw]:
+    def draws(self, size_in: Callable[[int], int]) -> Iterator[Draw]:
         ids, items, epoch = [], [], 0  # type: ignore[var-annotated]
         for index, item, position in self._entries:
-            if items and (len(items) == size or position.epoch != epoch):
+            if items and (len(items) == size_in(epoch) or position.epoch != epoch):
                 yield Draw(epoch, ids, items, position)
                 ids, items = [], []
             epoch = position.epoch

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import signal
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,11 @@ from torch.utils.data import DataLoader, Dataset
 from finetune.data.batching import Batcher, MicroBatch, count_truncated, token_counts
 from finetune.data.order import Draw, Position, Source
 from finetune.data.randomness import seed_host
+from finetune.data.sources import report_truncation
+from finetune.errors import FinetuneError
 from finetune.signals import PAUSE_SIGNALS
+
+logger = logging.getLogger("finetune")
 
 _SAMPLED_EXAMPLES = 256
 
@@ -34,16 +40,38 @@ class Windows(Dataset):
     source: Source
     batcher: Batcher
     batch_size: int
-    accumulation_steps: int
+    accumulation: Sequence[int]  # for each epoch; the last holds for the rest
     seed: int
     rank: int = 0
     processes: int = 1
     max_tokens: int | None = None
 
-    @property
-    def items_per_step(self) -> int:
+    def __post_init__(self) -> None:
+        self._least_epoch = self._truncated = self._seen = 0
+
+    def items_in_a_step(self, epoch: int = 0) -> int:
         """A whole batch goes to one process, so a step takes one for each."""
-        return self.accumulation_steps * (self.processes if self.source.holds_batches else self.batch_size)
+        micro_batches = self.accumulation[min(epoch, len(self.accumulation) - 1)]
+        return micro_batches * (self.processes if self.source.holds_batches else self.batch_size)
+
+    def steps_in(self, epoch: int) -> int | None:
+        return None if self.source.length is None else -(-self.source.length // self.items_in_a_step(epoch))
+
+    def skip_rest_of(self, epoch: int) -> Position:
+        """A stream is read to the end of its pass, so that the next is what a resumed run would find."""
+        if self.source.length is None:
+            raise FinetuneError("end_epoch() needs data with a length, since a stream may never end. Use end_run().")
+        self._least_epoch = epoch + 1
+        return Position(epoch + 1)
+
+    def count_truncated(self, window: Window, is_last: bool, add_up: Callable[[list[float]], list[float]]) -> None:
+        """Data that is encoded as it is drawn can only be reported after its first pass."""
+        if window.epoch == 0 and not self.source.is_encoded:
+            self._truncated += window.truncated
+            self._seen += sum(batch.size for batch in window.micro_batches)
+            if is_last:
+                truncated, seen = add_up([self._truncated, self._seen])
+                report_truncation(int(truncated), int(seen), "training")
 
     def tokens_a_step(self) -> float:
         """From a sample, and 0 where that would take encoding or reading a stream."""
@@ -51,14 +79,24 @@ class Windows(Dataset):
             return 0
         ids = list(range(0, self.source.length, -(-self.source.length // _SAMPLED_EXAMPLES)))
         lengths = token_counts(self.source.fetch(Draw(0, ids, None, Position()), range(len(ids)))) or [0]
-        return sum(lengths) / len(lengths) * self.items_per_step
+        return sum(lengths) / len(lengths) * self.items_in_a_step()
 
     def starting_at(self, step: int, workers: int) -> Generator[Window, None, None]:
         """Windows without end, from the position that the source has sought. Closing ends the workers."""
-        draws = zip(itertools.count(step), self.source.draws(self.items_per_step))
-        if not workers:
-            yield from map(self.__getitem__, draws)
-            return
+        while True:
+            wanted = (draw for draw in self.source.draws(self.items_in_a_step) if draw.epoch >= self._least_epoch)
+            draws = zip(itertools.count(step), wanted)
+            if not workers:
+                yield from map(self.__getitem__, draws)
+            with closing(self._from_workers(draws, workers)) as windows:
+                for window in windows:
+                    yield window
+                    if window.after.epoch < self._least_epoch:  # what the workers have made ready is of no use
+                        break
+            step = window.step + 1
+            self.source.seek(Position(self._least_epoch))
+
+    def _from_workers(self, draws: Iterator[tuple[int, Draw]], workers: int) -> Generator[Window, None, None]:
         loader = DataLoader(
             self,
             None,
@@ -82,6 +120,8 @@ class Windows(Dataset):
             items = self.source.fetch(draw, slots)
             seed_host(self.seed, "collate", step, slots[0])
             if self.source.holds_batches:
+                if items[0] is None:
+                    logger.warning("Batch %d of epoch %d is None and is skipped.", draw.ids[slots[0]], draw.epoch + 1)
                 batches.append(self.batcher.ready(items[0], self.seed, draw.epoch))
                 truncated += count_truncated(batches[-1].examples or [])
                 continue

@@ -14,6 +14,7 @@ from evaluators.functions import as_evaluator
 from finetune.data.batching import MicroBatch
 from finetune.data.holdout import hold_out
 from finetune.errors import FinetuneError
+from finetune.model.plain import PlainModel
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
 from finetune.settings import ReadingSettings, RunSettings
@@ -82,6 +83,9 @@ class Task:
         return False
 
     def raw_pairs(self, output: Any, batch: MicroBatch) -> Pairs:
+        if isinstance(self.model, PlainModel):
+            targets = self.model.targets_of(batch.features)
+            return list(zip(by_example(output, batch.size), by_example(targets, batch.size), strict=True))
         features = batch.features if isinstance(batch.features, Mapping) else batch.features[0]
         labels = find_labels(features) if isinstance(features, Mapping) else None
         if labels is None and isinstance(features, Mapping) and "start_positions" in features:
@@ -106,6 +110,8 @@ class Task:
         """A text, a pair of texts or a row, as a row without labels."""
         if isinstance(item, Mapping):
             return {key: value for key, value in item.items() if key not in ("label", "labels")}
+        if isinstance(self.model, PlainModel):  # its inputs, with no targets after them
+            return (*item, ()) if isinstance(item, tuple) else item
         trained_on = len(self.model.metadata.get("columns", {}).get("text", ()))
         texts = texts_of(item, [trained_on] if trained_on else [1, 2])
         return dict(zip(("text", "text_pair"), texts, strict=False))

@@ -212,8 +212,9 @@ class SampleGenerations(Callback):
             return
         with evaluating(run.model):
             records = self._task.records_of(self._examples, **self._options)
-        for example, record in zip(self._examples, records, strict=True):
-            prompt = self._task.decoded(example["input_ids"])
+        prompts = [self._task.decoded(example["input_ids"]) for example in self._examples]
+        run.log_table("generations", [{"prompt": each} | record for each, record in zip(prompts, records, strict=True)])
+        for prompt, record in zip(prompts, records, strict=True):
             shown = prompt if len(prompt) <= _SHOWN_CHARACTERS else "..." + prompt[-_SHOWN_CHARACTERS:]
             logger.info("Sample at step %d: %r -> %r", run.step, shown, record["text"])
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from evaluators import Evaluator
 from evaluators.regression import RegressionEvaluator
@@ -89,6 +90,10 @@ class Regression(PooledTask):
         model = cls.assemble(settings, targets=targets)
         if "text_pair" in rows[0] and not (settings.windows or settings.body or settings.pooling):
             _compare_pairs(model, rows, targets)
+        # Dropout changes the size of the states that layer norms pass on, so values learnt with it are off without it.
+        for module in model.upstream.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
         return model
 
     def encode_label(self, example: dict[str, Any], key: str) -> None:

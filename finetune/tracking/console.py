@@ -20,15 +20,17 @@ _RECENT_STEPS = 50
 
 
 class Console(Callback):
-    def __init__(self, patience: int) -> None:
-        self._patience = patience
+    _hears_every_step = True
+
+    def __init__(self, patience: int, shows_progress: bool) -> None:
+        self._patience, self._shows_progress = patience, shows_progress
         self._bar: Any = None
 
     def on_train_start(self, run: Run) -> None:
         self._losses: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._first_step = run.step
         self._started = self._evaluated = self._printed = time.monotonic()
-        if run.is_main and sys.stderr.isatty() and run.step < run.total_steps:
+        if self._shows_progress and run.is_main and sys.stderr.isatty() and run.step < run.total_steps:
             from rich import console, progress
 
             columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
@@ -48,11 +50,13 @@ class Console(Callback):
         loss = f"{sum(self._losses) / len(self._losses):.4f}" if self._losses else "-"
         left = format_duration(max(run.total_steps - step, 0) / speed)
         line = f"step {step}/{run.total_steps}  epoch {record['epoch']}  loss {loss}  {speed:.2f} steps/s  {left} left"
+        shown = (name for name in sorted(run._bar_names) if f"{name}_train" in record)
+        line += "".join(f"  {name} {record[f'{name}_train']:.4g}" for name in shown)
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=line)
         if now - self._printed >= _SECONDS_BETWEEN_LINES or step in (self._first_step + 1, run.total_steps):
             self._printed = now
-            logger.info("%s", line, extra=None if self._bar is None else FILE_ONLY)
+            logger.info("%s", line, extra=None if self._bar is None and self._shows_progress else FILE_ONLY)
 
     def on_train_end(self, run: Run) -> None:
         if self._bar is not None:

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: a line for each step and each evaluation."""
+"""`metrics.jsonl`, with a line for each step and each evaluation, and `speed.jsonl`."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from typing import Any
 
 from finetune.training import sealed
 from finetune.training.callbacks import Callback, Run
-from finetune.training.run_folder import METRICS
+from finetune.training.run_folder import METRICS, SPEED
 
 logger = logging.getLogger("finetune")
 
 
 class MetricsFile(Callback):
     """A checkpoint keeps the file's length. Resuming cuts it back to that, so that no step is there twice."""
+
+    _name = METRICS
 
     def __init__(self) -> None:
         self._path: Path | None = None
@@ -27,7 +29,7 @@ class MetricsFile(Callback):
     def on_train_start(self, run: Run) -> None:
         if not run.is_main:
             return
-        self._path = run.output / METRICS
+        self._path = run.output / self._name
         with sealed.write_errors(run.output):
             size = self._path.stat().st_size if self._path.exists() else 0
             if size < self._bytes:
@@ -49,6 +51,21 @@ class MetricsFile(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._bytes = state["bytes"]
+
+
+class SpeedFile(MetricsFile):
+    """What the clock decides is kept apart, so that two runs' `metrics.jsonl` can be compared byte for byte."""
+
+    _name = SPEED
+
+    def on_log(self, run: Run, record: Mapping[str, Any]) -> None:
+        if "loss_train" in record:
+            super().on_log(run, {"step": record["step"]} | {name: round(each, 3) for name, each in run._speeds.items()})
+
+
+def as_text(value: Any) -> str:
+    """A text as it is, and anything else as one line of JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def strict_json(values: Mapping[str, Any]) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from finetune.errors import FinetuneError
+from finetune.tracking.metrics_file import as_text
 from finetune.training.callbacks import Callback, Run
 from finetune.training.run_folder import TENSORBOARD
 from finetune.training.scoring import numbers_of
@@ -40,9 +41,15 @@ class TensorBoard(Callback):
     def on_log(self, run: Run, record: Mapping[str, Any]) -> None:
         if self._writer is not None:
             with self._giving_up_on_failure():
-                for name, value in numbers_of(record).items():
+                for name, value in (numbers_of(record) | (run._speeds if "loss_train" in record else {})).items():
                     if name != "step":
                         self._writer.add_scalar(name, value, record["step"])
+
+    def on_table(self, run: Run, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._writer is not None:
+            with self._giving_up_on_failure():
+                # Indented, since TensorBoard would read users' text as Markdown.
+                self._writer.add_text(name, "\n".join(f"    {as_text(dict(row))}" for row in rows), run.step)
 
     def on_train_end(self, run: Run) -> None:
         if self._writer is not None:

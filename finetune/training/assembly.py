@@ -9,33 +9,40 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from finetune.data.auxiliary import Auxiliary
 from finetune.data.batching import Batcher
+from finetune.data.randomness import derive_seed
 from finetune.data.sources import open_source
 from finetune.data.windows import Windows
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.model.upstream import Upstream, make_trainable_weights_fp32
+from finetune.model.upstream import make_trainable_weights_fp32
 from finetune.settings import TrainingSettings
-from finetune.training import changes, compiling, defaults, schedules
-from finetune.training.acceleration import Acceleration
+from finetune.training import changes, defaults, schedules
+from finetune.training.averaging import WeightAverage
 from finetune.training.backward import Backward
 from finetune.training.callbacks import Callback, Run
+from finetune.training.checkpointer import Checkpointer
 from finetune.training.guard import Guard
 from finetune.training.interruption import Interruption
+from finetune.training.judging import Judge
 from finetune.training.loop import Loop
-from finetune.training.optimization import OptimizerChoice, build_optimizer, describe_optimizer
-from finetune.training.precision import Precision, automatic_precision, is_supported
+from finetune.training.optimization import Schedule, as_optimizations, build_schedules
+from finetune.training.plan import accelerate, choose_plan
+from finetune.training.precision import Precision
+from finetune.training.profile import Profile
 from finetune.training.progress import Progress
+from finetune.training.reporting import Reporter
 from finetune.training.runtime import Runtime
 from finetune.training.scoring import Scorer
 from finetune.training.selection import Selection
 from finetune.training.state import RunState
 from finetune.training.state_files import flatten
-from finetune.training.step import Step
+from finetune.training.stepper import Stepper
+from finetune.training.steps import Step
 from finetune.training.store import Saved, Store
 from finetune.training.update import Update
+from finetune.training.updating import Manual, updating_for
 
 logger = logging.getLogger("finetune")
 
@@ -50,10 +57,12 @@ class Parts:
     data: Any
     batcher: Batcher
     rules: defaults.Rules
-    make_scorer: Callable[[int, Precision], Scorer | None]  # given the batch size
-    optimizer: OptimizerChoice
+    make_scorer: Callable[[Run, int, Precision], Scorer | None]  # given the batch size
+    optimizer: Any
     callbacks: Sequence[Callback]
     how_to_continue: str
+    step: Step | None = None
+    auxiliary_data: Any = None
 
 
 def assemble(
@@ -63,33 +72,37 @@ def assemble(
     model, state = parts.model, saved.state if saved else None
     make_trainable_weights_fp32(model)
     model.to(runtime.device).train()
-    plan = _choose_plan(model, settings, runtime, state["plan"] if state else {})
-    precision = Precision(plan["precision"], runtime.device)
-    progress = Progress()
+    earlier_plan = state["plan"] if state else {}
+    plan = choose_plan(model, settings, runtime, earlier_plan)
+    precision, profile = Precision(plan["precision"], runtime.device), Profile(settings.profile, runtime.device)
+    progress = Progress(evaluated_step=-1 if settings.eval_at_start else 0)
     if state is not None:
-        settings = defaults.as_in_checkpoint(settings, state["settings"], rates=parts.optimizer is None)
         progress.load_state_dict(state["progress"])
-    if parts.optimizer is None:
-        settings = defaults.with_rates(settings, model, parts.rules)
-    elif settings.head_lr is None:
-        settings = dataclasses.replace(settings, head_lr=settings.lr)
+    has_own_optimizer = as_optimizations(parts.optimizer)[0].optimizer is not None
+    settings = _with_rates(parts, settings, state, has_own_optimizer)
+    windows, settings = _plan_steps(parts, settings, runtime, state["course"].get(_LENGTH) if state else None)
+    extent, total = _describe_extent(settings, windows), progress.total_steps(settings, windows)
+    if state is not None and all(state["course"].get(name) == value for name, value in extent.items()):
+        total = state["course"]["total steps"]  # counting again would differ where passes vary or were cut short
+    elif state is not None and state["finished"] and total > state["course"]["total steps"]:
+        progress.was_ended = False  # asking for more outweighs a callback's end
 
-    windows, settings, steps_per_epoch = _plan_steps(
-        parts, settings, runtime, state["course"].get(_LENGTH) if state else None
-    )
-    extent = _describe_extent(settings, windows)
-    total = progress.total_steps(settings.epochs, settings.max_steps, windows.source.length, windows.items_per_step)
-    if state is not None and extent.items() <= state["course"].items():
-        total = state["course"]["total steps"]  # counting again would differ where a stream's passes vary in length
     curve = schedules.curve(settings.scheduler, math.ceil(round(total * settings.warmup_ratio, 9)), total)
-    optimizer = build_optimizer(model, settings, parts.optimizer)
-    fast = _accelerate(parts, settings, precision, runtime, windows, total, state["plan"] if state else {})
+    paces = build_schedules(model, settings, parts.optimizer, curve)
+    run = Run(model, store.folder.path, runtime.is_main, total, windows.steps_in(progress.epoch), progress.step)
+    run.epoch, run.step_in_epoch = progress.epoch, progress.step_in_epoch
+    run.optimizers, run._callbacks = [each.optimizer for each in paces], parts.callbacks
+    steers = "the training step is one of your own" if parts.step else None
+    fast = accelerate(model, settings, precision, runtime, windows, total, earlier_plan, steers)
     plan["execution"] = fast.level
-    backward = Backward(model, parts.batcher, precision, runtime, fast, settings.seed)
-    step = Step(model, optimizer, curve, backward, Update(optimizer, precision, fast, settings))
-    guard = Guard(settings.max_bad_steps, precision.name, runtime.device)
-    scorer = parts.make_scorer(settings.eval_batch_size or windows.batch_size, precision)
-    selection = _selection(settings, scorer)
+    backward = Backward(model, parts.batcher, precision, runtime, fast, profile, settings.seed)
+    updates = [Update(each, run, precision, fast, profile, settings) for each in run.optimizers]
+    updating = updating_for(parts.step)(run, parts.step, paces, updates, backward, precision, runtime)
+    updating.check(settings)
+    auxiliary, average = _auxiliary(parts, settings, runtime), WeightAverage(model, settings.ema_decay)
+    reporter = Reporter(run, Guard(settings.max_bad_steps, precision.name, runtime.device), runtime, settings.log_steps)
+    scorer = parts.make_scorer(run, settings.eval_batch_size or windows.batch_size, precision)
+    selection = _selection(settings, scorer, paces)
 
     course = {name: getattr(settings, name) for name in changes.COURSE_SETTINGS} | {
         "total steps": total,
@@ -97,18 +110,21 @@ def assemble(
         "batch_size": windows.batch_size if parts.batcher.couples_examples else None,
         "precision": precision.name,
         "training data": windows.source.fingerprint(),
+        "auxiliary data": auxiliary and auxiliary.source.fingerprint(),
         "dev data": scorer and scorer.fingerprint(),
         "evaluator": scorer and scorer.name,
-        "optimizer settings": None if parts.optimizer is None else describe_optimizer(optimizer),
-        "optimizer": type(optimizer).__name__,
+        "step": parts.step and f"{type(parts.step).__name__} {getattr(parts.step, 'length', '')}".strip(),
+        **changes.describe_optimizers(paces, has_own_optimizer),
         **changes.describe_model(model),
     }
     _check_same_data(course, runtime)
     facts = {"settings": settings.part(TrainingSettings) | {"mirror": None}, "course": course, "plan": plan}
-    shared = {"progress": progress, "selection": selection, "guard": guard, "precision": precision}
-    is_same_level = state is None or state["plan"].get("execution") == fast.level
-    own: dict[str, Any] = {"step": backward, **({"acceleration": fast} if is_same_level else {})}
-    run_state = RunState(facts, shared, own, optimizer, parts.callbacks, runtime)
+    shared = {"progress": progress, "selection": selection, "guard": reporter.guard, "precision": precision}
+    shared |= {"totals": reporter, "average": average} | ({"auxiliary": auxiliary} if auxiliary else {})
+    own: dict[str, Any] = {"step": backward, "own_step": parts.step or Step()}
+    own |= {"gradients": updating} if isinstance(updating, Manual) else {}
+    own |= {"acceleration": fast} if earlier_plan.get("execution", fast.level) == fast.level else {}
+    run_state = RunState(facts, shared, own, paces, run, runtime)
 
     changed: set[str] = set()
     if state is not None:
@@ -116,73 +132,61 @@ def assemble(
             state["course"], course, was_finished=state["finished"], allow=settings.allow_changes
         )
         changes.report_other_machine(state["plan"], plan)
+        state["progress"] = progress.state_dict()
     windows.source.seek(progress.position, settings.allow_changes)
+    model.zero_grad()
+    if saved is None:
+        runtime.share_model(model)
     if state is not None:
         run_state.restore(state, changed)
         _check_best(selection, changed, store, settings)
-    if saved is None:
-        runtime.share_model(model)
-    else:
+    if saved is not None:
         store.load_weights(model, saved.folder)
-    flatten([callback.state_dict() for callback in parts.callbacks])  # fails now, not at the first checkpoint
+    # What a checkpoint cannot hold fails now, not at the first one.
+    flatten([each.state_dict() for each in (*parts.callbacks, own["own_step"], *filter(None, _schedulers(paces)))])
     if scorer is not None and settings.trial_batches and (scores := scorer.trial(settings.trial_batches)) is not None:
         selection.deciding_score(scores)
+    _check_plateaus(paces, selection)
 
     weights = sum(weight.numel() for weight in model.parameters())
     stop.note_save(weights * _CHECKPOINT_BYTES_PER_WEIGHT / _SLOW_DISK_BYTES_PER_SECOND)
-    run = Run(model, store.folder.path, runtime.is_main, total, steps_per_epoch)
+    judge = Judge(run, settings, scorer, selection, progress, paces, average, store, profile)
+    checkpointer = Checkpointer(settings, run_state, progress, selection, store, stop)
     return Loop(
-        *(run, settings, windows, step, guard, scorer, selection, progress, run_state, store, runtime, stop),
-        *(parts.callbacks, parts.how_to_continue),
+        *(run, settings, windows, Stepper(run, updating, auxiliary, average), reporter, judge, checkpointer),
+        *(progress, runtime, stop, profile, parts.how_to_continue),
     )
 
 
-def _choose_plan(
-    model: Model, settings: TrainingSettings, runtime: Runtime, saved: Mapping[str, Any]
-) -> dict[str, Any]:
-    """How the run is computed. Bit-identity needs the same plan, so a checkpoint's is kept where possible."""
-    upstreams = [module for module in model.modules() if isinstance(module, Upstream)]
-    width = max((upstream.hidden_size for upstream in upstreams), default=0)
-    precision: str = settings.precision
-    if precision == "auto":
-        can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
-        precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
-    is_fast = _wanted_level(settings, saved, runtime) != "plain"
-    paths = {upstream.choose_path(is_fast) for upstream in upstreams}
-    return {
-        "layout": "packed" if "packed" in paths else "padded",
-        "precision": precision,
-        "device": runtime.device.type,
-        "processes": runtime.processes,
-        "threads": torch.get_num_threads(),
-        "accumulation_steps": settings.accumulation_steps,
-        "max_tokens": settings.max_tokens,
-        "torch": str(torch.__version__),
-    }
+def _with_rates(parts: Parts, settings: TrainingSettings, state: Any, has_own_optimizer: bool) -> TrainingSettings:
+    if state is not None:
+        settings = defaults.as_in_checkpoint(settings, state["settings"], rates=not has_own_optimizer)
+    if not has_own_optimizer:
+        return defaults.with_rates(settings, parts.model, parts.rules)
+    return dataclasses.replace(settings, head_lr=settings.lr) if settings.head_lr is None else settings
 
 
-def _wanted_level(settings: TrainingSettings, saved: Mapping[str, Any], runtime: Runtime) -> str:
-    is_same_device = saved.get("device") == runtime.device.type
-    return saved.get("execution", "auto") if settings.execution == "auto" and is_same_device else settings.execution
+def _auxiliary(parts: Parts, settings: TrainingSettings, runtime: Runtime) -> Auxiliary | None:
+    if parts.auxiliary_data is None:
+        return None
+    seed, size = derive_seed(settings.seed, "auxiliary"), -(-(settings.batch_size or 1) // runtime.processes)
+    source = open_source(parts.auxiliary_data, parts.batcher, seed, settings.shuffle)
+    return Auxiliary(source, parts.batcher, size, seed, runtime.rank, runtime.gather)
 
 
-def _accelerate(
-    parts: Parts,
-    settings: TrainingSettings,
-    precision: Precision,
-    runtime: Runtime,
-    windows: Windows,
-    steps: int,
-    saved: Mapping[str, Any],
-) -> Acceleration:
-    tokens = windows.tokens_a_step() / runtime.processes
-    wanted, repays = _wanted_level(settings, saved, runtime), compiling.repays(parts.model, steps, tokens)
-    return Acceleration(parts.model, wanted, precision, runtime, repays)
+def _schedulers(paces: Sequence[Schedule]) -> list[Any]:
+    return [each.scheduler for each in paces]
+
+
+def _check_plateaus(paces: Sequence[Schedule], selection: Selection) -> None:
+    mode = "max" if selection.prefers_greater else "min"
+    if selection.metric and any(each.follows_scores and each.scheduler.mode != mode for each in paces):
+        raise FinetuneError(f"ReduceLROnPlateau follows {selection.metric}, so it needs mode={mode!r}.")
 
 
 def _plan_steps(
     parts: Parts, settings: TrainingSettings, runtime: Runtime, known_length: int | None
-) -> tuple[Windows, TrainingSettings, int | None]:
+) -> tuple[Windows, TrainingSettings]:
     source = open_source(parts.data, parts.batcher, settings.seed, settings.shuffle)
     if source.length is None and (settings.max_steps is None or settings.epochs is not None):
         source.measure(known_length)
@@ -193,7 +197,7 @@ def _plan_steps(
             f"--max-tokens (max_tokens=) cannot split batches here: {cause}. Make them smaller instead."
         )
     windows = Windows(
-        *(source, parts.batcher, size, settings.accumulation_steps, settings.seed),
+        *(source, parts.batcher, size, settings.accumulation_by_epoch or [settings.accumulation_steps], settings.seed),
         *(runtime.rank, runtime.processes, settings.max_tokens),
     )
     if parts.batcher.couples_examples and not source.holds_batches and settings.accumulation_steps % runtime.processes:
@@ -202,13 +206,15 @@ def _plan_steps(
             "Make accumulation_steps a multiple of %d.",
             runtime.processes,
         )
-    steps_per_epoch = None if source.length is None else -(-source.length // windows.items_per_step)
+    steps_per_epoch = windows.steps_in(0)
+    if steps_per_epoch is None and (settings.eval_epochs or 1) < 1:
+        raise FinetuneError("A stream of unknown length has no fractions of an epoch. Give eval_steps= instead.")
     chosen: dict[str, Any] = {"batch_size": size}
     if settings.epochs is None and settings.max_steps is None and steps_per_epoch:
         chosen["epochs"] = defaults.epochs(steps_per_epoch, parts.rules)
-    if settings.eval_steps is None:
+    if settings.eval_steps is None and settings.eval_epochs is None:
         chosen["eval_steps"] = defaults.eval_steps(steps_per_epoch)
-    return windows, dataclasses.replace(settings, **chosen), steps_per_epoch
+    return windows, dataclasses.replace(settings, **chosen)
 
 
 def _describe_extent(settings: TrainingSettings, windows: Windows) -> dict[str, Any]:
@@ -216,12 +222,16 @@ def _describe_extent(settings: TrainingSettings, windows: Windows) -> dict[str, 
     source = windows.source
     step_size = "batches in a step" if source.holds_batches else "batch_size x accumulation_steps"
     length = {} if source.length is None else {_LENGTH: source.length}
-    return {"epochs": settings.epochs, "max_steps": settings.max_steps, step_size: windows.items_per_step, **length}
+    sizes = {step_size: windows.items_in_a_step(), "accumulation_by_epoch": settings.accumulation_by_epoch}
+    return {"epochs": settings.epochs, "max_steps": settings.max_steps, **sizes, **length}
 
 
-def _selection(settings: TrainingSettings, scorer: Scorer | None) -> Selection:
+def _selection(settings: TrainingSettings, scorer: Scorer | None, paces: Sequence[Schedule]) -> Selection:
     metric, greater = settings.metric, settings.greater_is_better
     if scorer is None:
+        if settings.eval_at_start or any(each.follows_scores for each in paces):
+            needy = "--eval-at-start (eval_at_start=)" if settings.eval_at_start else "ReduceLROnPlateau"
+            raise FinetuneError(f"{needy} needs dev data. Give some, or leave it out.")
         if metric is not None:
             raise FinetuneError(
                 f"There is no dev data on which to measure {metric!r}. Give some, or leave --metric out."
@@ -229,11 +239,11 @@ def _selection(settings: TrainingSettings, scorer: Scorer | None) -> Selection:
     else:
         metric = metric or scorer.metric
         greater = scorer.direction_of(metric) if greater is None else greater
-    return Selection(metric, greater, settings.patience)
+    return Selection(metric, greater, settings.patience, settings.min_improvement)
 
 
 def _check_same_data(course: Mapping[str, Any], runtime: Runtime) -> None:
-    for name in ("training data", "dev data"):
+    for name in ("training data", "auxiliary data", "dev data"):
         if len(set(runtime.gather(course[name]))) > 1:
             raise FinetuneError(
                 f"The processes were given different {name}. Give each the whole data, in the same order, "

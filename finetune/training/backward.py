@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,19 +15,38 @@ from finetune.data.windows import Window
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.training.acceleration import Acceleration
-from finetune.training.inference import call_model
+from finetune.training.inference import loss_of_model
 from finetune.training.precision import Precision
+from finetune.training.profile import Profile
 from finetune.training.runtime import Runtime
 
 logger = logging.getLogger("finetune")
 
+_Sums = tuple[Tensor, float, list[tuple[str, float, float]]]  # the loss, the targets, and each extra with its weight
+Losses = Callable[[MicroBatch], dict[str, Any] | None]  # a user's step: `loss` and other numbers, or None to skip
+
+
+class Totals(NamedTuple):
+    """Over all processes. The numbers are means over the targets."""
+
+    loss: Tensor
+    targets: float
+    extras: dict[str, float]
+
 
 class Backward:
     def __init__(
-        self, model: Model, batcher: Batcher, precision: Precision, runtime: Runtime, fast: Acceleration, seed: int
+        self,
+        model: Model,
+        batcher: Batcher,
+        precision: Precision,
+        runtime: Runtime,
+        fast: Acceleration,
+        profile: Profile,
+        seed: int,
     ) -> None:
         self._model, self._batcher, self._precision = model, batcher, precision
-        self._runtime, self._fast, self._seed = runtime, fast, seed
+        self._runtime, self._fast, self._profile, self._seed = runtime, fast, profile, seed
         self._weights = list(model.parameters())
         saved = model.state_dict().keys()
         self._buffer_names = [name for name, _ in model.named_buffers() if name in saved]
@@ -35,13 +54,21 @@ class Backward:
         self._largest_batch: int | None = None  # known only after running out of memory
         self._is_clear = False
 
-    def run(self, window: Window, weights: Sequence[Tensor]) -> tuple[Tensor, float]:
-        """Returns the loss and the number of targets, both over all processes."""
+    def begin(self) -> None:
         self._buffers_before = [buffer.clone() for buffer in self._buffers()]
-        loss, targets = self._accumulate_or_retry(window)
+
+    def seed(self, step: int, *place: int) -> None:
+        seed_all(self._runtime.device, self._seed, "step", step, self._runtime.rank, *place)
+
+    def run(self, window: Window, weights: Sequence[Tensor], losses: Losses | None, place: tuple[int, ...]) -> Totals:
+        """`place` tells the updates of one step apart."""
+        loss, targets, sums = self._accumulate_or_retry(window, losses, place)
         if self._runtime.processes > 1:
             self._fast.tables.expect_any_change()
-        return self._runtime.average_gradients(weights, loss, targets)
+        with self._profile("backward"):
+            loss, targets = self._runtime.average_gradients(weights, loss, targets)
+        extras = _means([entry for each in self._runtime.gather(sums) for entry in each]) if losses else {}
+        return Totals(loss, targets, extras)
 
     def finish(self, is_bad: Tensor) -> None:
         """After the update. A bad step must leave no trace in buffers either, such as in running statistics."""
@@ -63,16 +90,16 @@ class Backward:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._largest_batch = state["largest_batch"]
 
-    def _accumulate_or_retry(self, window: Window) -> tuple[Tensor, float]:
+    def _accumulate_or_retry(self, window: Window, losses: Losses | None, place: tuple[int, ...]) -> _Sums:
         while True:
             # After a failure, part of the gradient has been added, so the window starts over.
             self.clear()
             self._is_clear = False
-            seed_all(self._runtime.device, self._seed, "step", window.step, self._runtime.rank)
+            self.seed(window.step, *place)
             batches = self._within_limit(window.micro_batches)  # collates again, which may draw random numbers
             try:
                 with self._fast.training_passes():
-                    return self._accumulate(batches)
+                    return self._accumulate(batches, losses)
             except Exception as error:
                 if not self._fast.fall_back(error):
                     if not isinstance(error, torch.OutOfMemoryError):
@@ -101,29 +128,48 @@ class Backward:
             parts += self._within_limit(halves) if halves else [batch]
         return parts
 
-    def _accumulate(self, batches: list[MicroBatch]) -> tuple[Tensor, float]:
+    def _accumulate(self, batches: list[MicroBatch], losses: Losses | None) -> _Sums:
         """The gradient and the loss of the mean over all targets in `batches`."""
         targets, scale = sum(batch.targets for batch in batches), self._precision.scale
-        total = torch.zeros((), device=self._runtime.device)
+        total, kept, extras = torch.zeros((), device=self._runtime.device), 0.0, []
         for batch in batches:
             if not batch.targets:  # a mean over nothing is NaN
                 continue
-            batch, share = self._batcher.prepared(batch, loss_only=True), batch.targets / targets
+            share = batch.targets / targets
+            if losses is None:
+                with self._profile("data"):
+                    batch = self._batcher.prepared(batch, loss_only=True)
             if self._fast.graphs:
-                total += self._fast.graphs.backward(self._loss, batch.features, share, scale)
+                with self._profile("forward and backward"):
+                    total += self._fast.graphs.backward(self._loss, batch.features, share, scale)
+                kept += batch.targets
                 continue
-            part = self._loss(batch.on(self._runtime.device)).float() * share
+            with self._profile("forward"):
+                values = losses(batch) if losses else {"loss": self._loss(batch.on(self._runtime.device))}
+            if values is None:
+                continue
+            part = values.pop("loss").float().reshape(()) * share
             if part.requires_grad:
-                (part * scale).backward()
-            total += part.detach()
-        return total, targets
+                with self._profile("backward"):
+                    (part * scale).backward()
+            total, kept = total + part.detach(), kept + batch.targets
+            extras += [(name, torch.as_tensor(value).item(), batch.targets) for name, value in values.items()]
+        if 0 < kept < targets:  # the step skipped a batch that the shares had counted
+            for tensor in (total, *(weight.grad for weight in self._weights if weight.grad is not None)):
+                tensor.mul_(targets / kept)
+        return total, kept, extras
 
     def _loss(self, features: Any) -> Tensor:
         with self._precision.autocast(caches=not self._fast.graphs):
-            loss, _ = call_model(self._model, features)
-        if loss is None:
-            raise FinetuneError("The model returned no loss. Give every training row a 'label' or 'labels'.")
-        return loss
+            return loss_of_model(self._model, features)
 
     def _buffers(self) -> list[Tensor]:
         return [self._model.get_buffer(name).detach() for name in self._buffer_names]
+
+
+def _means(entries: list[tuple[str, float, float]]) -> dict[str, float]:
+    sums: dict[str, tuple[float, float]] = {}
+    for name, value, weight in entries:
+        total, count = sums.get(name, (0.0, 0.0))
+        sums[name] = total + value * weight, count + weight
+    return {name: total / count for name, (total, count) in sums.items()}

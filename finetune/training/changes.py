@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from finetune.data.digest import digest
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
+from finetune.training.optimization import Schedule
 from finetune.training.state_files import flatten
 
 logger = logging.getLogger("finetune")
@@ -20,10 +21,11 @@ logger = logging.getLogger("finetune")
 COURSE_SETTINGS = (
     *("epochs", "max_steps", "lr", "head_lr", "weight_decay", "scheduler", "warmup_ratio", "max_grad_norm"),
     *("seed", "shuffle", "metric", "greater_is_better", "eval_steps", "patience", "keep", "skip_grad_norm"),
+    *("max_grad_value", "module_lr", "layer_decay", "ema_decay", "eval_epochs", "min_epochs", "min_improvement"),
 )
 """The settings that alter a run's course. The others only change how it is computed or kept."""
 
-SCORING = {"dev data", "evaluator", "metric", "greater_is_better"}
+SCORING = {"dev data", "evaluator", "metric", "greater_is_better", "ema_decay"}
 """Changes after which earlier scores cannot be compared with later ones."""
 
 _INCIDENTAL_CONFIG = ("transformers_version", "dtype", "use_cache", "pad_token_id", "problem_type")
@@ -40,6 +42,16 @@ def describe_model(model: Model) -> dict[str, Any]:
         if isinstance(model.upstream, Upstream)
         else None,
         "max_length": getattr(model.upstream, "max_length", None),
+    }
+
+
+def describe_optimizers(schedules: Sequence[Schedule], are_the_users: bool) -> dict[str, Any]:
+    first, *others = (each.describe() for each in schedules)
+    more = {f"optimizer {number}": each for number, each in enumerate(others, 1)}
+    return {
+        "optimizer settings": first | more if are_the_users else None,
+        "optimizer": ", ".join(type(each.optimizer).__name__ for each in schedules),
+        "schedulers": "; ".join(each.describe_pace() for each in schedules),
     }
 
 

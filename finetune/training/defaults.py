@@ -33,6 +33,8 @@ def as_in_checkpoint(settings: TrainingSettings, saved: Mapping[str, Any], rates
     if rates and settings.lr is not None and saved["head_lr"] == saved["lr"]:  # the head follows a new rate too
         saved = {**saved, "head_lr": settings.lr}
     names = [name for name in by_rule if getattr(settings, name) is None]
+    if settings.eval_epochs is not None:
+        names.remove("eval_steps")
     if settings.epochs is None and settings.max_steps is None:
         names += ["epochs", "max_steps"]
     return dataclasses.replace(settings, **{name: saved[name] for name in names})

@@ -41,7 +41,7 @@ class Graphs:
 
     def __init__(self, model: Model, recorder: Any, device: torch.device) -> None:
         self._model, self._device = model, device
-        self._replays = Replays(recorder, device)
+        self._replays, self._updates = Replays(recorder, device), Replays(recorder, device)
         self._modules, self._weights = list(model.modules()), list(model.parameters())
         self._foreign = [module for module in self._modules if not _is_known(module)]
         self._dropouts = [module for module in self._modules if isinstance(module, nn.Dropout)]
@@ -60,6 +60,8 @@ class Graphs:
 
         def work(inputs: tuple[Any, Tensor]) -> tuple[Tensor, list[int]]:
             part = loss_of(inputs[0]).float() * inputs[1]
+            if not part.requires_grad:  # all that it depends on is frozen
+                return part, []
             places = [place for place, weight in enumerate(self._weights) if weight.requires_grad]
             found = torch.autograd.grad(part * scale, [self._weights[place] for place in places], allow_unused=True)
             used = {place: gradient for place, gradient in zip(places, found, strict=True) if gradient is not None}
@@ -77,7 +79,7 @@ class Graphs:
         return part
 
     def update(self, work: Callable[[Any], Any], inputs: Any, key: Hashable) -> Any:
-        return self._replays.call(work, inputs, key)
+        return self._updates.call(work, inputs, key)
 
     def clear(self) -> None:
         if self._gradients:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from finetune.errors import FinetuneError
-from finetune.training.step import Outcome
+from finetune.training.stepper import Outcome
 
 logger = logging.getLogger("finetune")
 
@@ -44,6 +44,8 @@ class Guard:
             if skipped:
                 self.skipped_steps += 1
                 record["skipped"] = True
+            record["skipped_steps"] = self.skipped_steps
+            record |= {name: _number(name, value) for name, value in outcome.extras.items() if name not in record}
             yield record
             if overflowed:  # how fp16 finds its scale; this ends by itself when the scale reaches 1
                 logger.info(
@@ -53,7 +55,9 @@ class Guard:
                 self._report(outcome, loss, norm)
             elif not outcome.targets:
                 logger.warning(
-                    "Step %d changed nothing: its examples (%s) have no targets.", outcome.step, _some(outcome.ids)
+                    "Step %d changed nothing: its examples (%s) have no targets, or were skipped.",
+                    outcome.step,
+                    _some(outcome.ids),
                 )
             else:
                 self._in_a_row = 0
@@ -86,6 +90,13 @@ class Guard:
             f"counted from 0: {_some(outcome.ids)}. The worst gradients are in: {_some(names, 5)}. No bad step changed "
             f"the weights. {remedy}; --max-bad-steps sets how many are borne."
         )
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return value if isinstance(value, int) else float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise FinetuneError(f"run.log takes single numbers, but got {value!r:.80} for {name!r}.") from None
 
 
 def _some(items: list[Any], most: int = _MOST_NAMED) -> str:

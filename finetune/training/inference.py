@@ -12,7 +12,7 @@ from finetune.data.batching import Batcher, MicroBatch, token_counts
 from finetune.errors import FinetuneError
 from finetune.model.execution import evaluating
 
-__all__ = ["Decode", "call_model", "evaluating", "infer", "plan_batches"]
+__all__ = ["Decode", "call_model", "evaluating", "infer", "loss_of_model", "plan_batches"]
 
 Decode = Callable[[Any, MicroBatch], Sequence[Any]]
 
@@ -25,6 +25,16 @@ def call_model(model: nn.Module, features: Any) -> tuple[Tensor | None, Any]:
     if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
         raise FinetuneError("A head's loss must be a tensor with one number: the mean over the batch's targets.")
     return None if loss is None else loss.reshape(()), output
+
+
+def loss_of_model(model: nn.Module, features: Any) -> Tensor:
+    loss, _ = call_model(model, features)
+    if loss is None:
+        raise FinetuneError(
+            "The model returned no loss. Give every training row a 'label' or 'labels'. "
+            "A plain module needs loss=, and batches of (inputs, targets)."
+        )
+    return loss
 
 
 def plan_batches(examples: Sequence[Any], size: int, keep_order: bool = False) -> list[list[int]]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from finetune.data.order import Position
-from finetune.data.windows import Window
+from finetune.data.windows import Window, Windows
+from finetune.settings import TrainingSettings
 
 
 @dataclass
@@ -16,6 +17,8 @@ class Progress:
     step_in_epoch: int = 0
     position: Position = field(default_factory=Position)
     evaluated_step: int = 0
+    wants_evaluation: bool = False
+    was_ended: bool = False  # by a callback
 
     @property
     def ended_epoch(self) -> bool:
@@ -25,15 +28,25 @@ class Progress:
         self.step_in_epoch = self.step_in_epoch + 1 if window.epoch == self.epoch else 1
         self.step, self.epoch, self.position = window.step + 1, window.epoch, window.after
 
-    def total_steps(self, epochs: int | None, max_steps: int | None, length: int | None, step_size: int) -> int:
+    def note(self, requests: set[str]) -> None:
+        """Those that must outlast a pause."""
+        self.wants_evaluation |= "evaluation" in requests and self.evaluated_step != self.step
+        self.was_ended |= "end_run" in requests
+
+    def is_at_end(self, settings: TrainingSettings) -> bool:
+        by_epochs = settings.epochs is not None and self.position.epoch >= settings.epochs
+        return self.was_ended or by_epochs or (settings.max_steps is not None and self.step >= settings.max_steps)
+
+    def total_steps(self, settings: TrainingSettings, windows: Windows) -> int:
         """Counted from here, so that it stays right when a run goes on with other data or another batch size."""
-        if epochs is None or length is None:
-            assert max_steps is not None
-            return max_steps
-        in_this_epoch = -(-max(length - self.position.taken, 0) // step_size)
-        in_later_epochs = (epochs - self.position.epoch - 1) * -(-length // step_size)
-        total = self.step + max(in_this_epoch + in_later_epochs, 0)
-        return total if max_steps is None else min(total, max_steps)
+        length, epoch = windows.source.length, self.position.epoch
+        if settings.epochs is None or length is None:
+            assert settings.max_steps is not None
+            return settings.max_steps
+        total = self.step + sum(windows.steps_in(later) or 0 for later in range(epoch + 1, settings.epochs))
+        if epoch < settings.epochs:
+            total += -(-max(length - self.position.taken, 0) // windows.items_in_a_step(epoch))
+        return total if settings.max_steps is None else min(total, settings.max_steps)
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"position": vars(self.position)}

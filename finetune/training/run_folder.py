@@ -17,6 +17,7 @@ from heads.storage import FORMAT_VERSION, read_json
 
 RUN_DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
+SPEED = "speed.jsonl"
 LOG = "log.out"
 HYPERPARAMETERS = "hyperparams.json"
 TENSORBOARD = "tensorboard"
@@ -24,7 +25,7 @@ SCORES = "scores.json"
 TEST_SCORES = "test_scores.json"
 
 _LOCK = ".lock"
-_OWN_FILES = (MODULES, MODEL_DESCRIPTION, SCORES, TEST_SCORES, METRICS, LOG, HYPERPARAMETERS)
+_OWN_FILES = (MODULES, MODEL_DESCRIPTION, SCORES, TEST_SCORES, METRICS, SPEED, LOG, HYPERPARAMETERS)
 _OWN_PATTERNS = (
     "checkpoints/step-*",
     "checkpoints/set-aside-*",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +19,10 @@ from finetune.model.sequential import Model
 from finetune.training.callbacks import Run
 from finetune.training.inference import Decode, evaluating, infer, plan_batches
 from finetune.training.runtime import Runtime
+
+logger = logging.getLogger("finetune")
+
+_SAMPLES = 20
 
 Scores = dict[str, Any]
 Pairs = list[tuple[Any, Any]]  # a prediction and a reference for each example
@@ -38,6 +43,8 @@ class Scorer(ABC):
     name: str
     metric: str | None = None
     greater_is_better: bool | None = None
+    samples: Sequence[Mapping[str, Any]] = ()  # of the latest predictions, on the main process
+    takes_samples = False
 
     @abstractmethod
     def score(self, run: Run | None = None, should_stop: Callable[[], bool] = bool) -> Scores | None:
@@ -131,6 +138,8 @@ class DevScorer(Scorer):
                 return None
             found = self._runtime.on_main(partial(self._evaluate, *inferred, calibrates and not number))
             scores |= {prefix + name: value for name, value in found.items()}
+            if self.takes_samples and not number and self._runtime.is_main:
+                self._take_samples(dev_set, inferred[1])
         return scores
 
     def _infer(self, dev_set: _DevSet, should_stop: Callable[[], bool]) -> tuple[float | None, list[Any]] | None:
@@ -138,9 +147,6 @@ class DevScorer(Scorer):
         runtime, (items, holds_batches) = self._runtime, dev_set
         size = 1 if holds_batches else self._batch_size
         plan = plan_batches(items, size, keep_order=holds_batches or self._batcher.couples_examples)
-
-        def decode(output: Any, batch: MicroBatch) -> list[Any]:
-            return list(zip(*(each(output, batch) for each in self._decodes.values()), strict=True))
 
         own = {}
         with evaluating(self._model), self._autocast():
@@ -150,20 +156,44 @@ class DevScorer(Scorer):
                 seed_all(runtime.device, "dev", number)  # a random collator draws the same at every evaluation
                 chosen = [items[i] for i in plan[number]]
                 batch = self._batcher.ready(chosen[0]) if holds_batches else self._batcher.collate(chosen)
-                loss_only = all(needs != "outputs" and self._decoder.ignores_output(batch) for needs in self._decodes)
-                found = infer(self._model, batch, self._batcher, runtime.device, decode, loss_only)
-                own[number] = (batch.targets, *found)
+                if batch.size:
+                    own[number] = (batch.targets, *self._infer_batch(batch))
+                else:
+                    logger.warning("Dev batch %d is None and is skipped.", number)
+                    own[number] = (0.0, None, [])
         gathered = {number: result for part in runtime.gather(own) for number, result in part.items()}
         if len(gathered) < len(plan):
             return None
         results = [gathered[number] for number in range(len(plan))]
         records = [record for _, _, batch_records in results for record in batch_records]
         if records and not holds_batches:
-            positions = [position for batch in plan for position in batch]
+            positions = [
+                position for batch, result in zip(plan, results, strict=True) if result[2] for position in batch
+            ]
             records = [record for _, record in sorted(zip(positions, records, strict=True), key=lambda entry: entry[0])]
         losses = [(loss, targets) for targets, loss, _ in results if loss is not None]
         targets = sum(count for _, count in losses)
         return sum(loss for loss, _ in losses) / targets if targets else None, records
+
+    def _infer_batch(self, batch: MicroBatch) -> tuple[float | None, list[Any]]:
+        def decode(output: Any, part: MicroBatch) -> list[Any]:
+            return list(zip(*(each(output, part) for each in self._decodes.values()), strict=True))
+
+        loss_only = all(needs != "outputs" and self._decoder.ignores_output(batch) for needs in self._decodes)
+        return infer(self._model, batch, self._batcher, self._runtime.device, decode, loss_only)
+
+    def _take_samples(self, dev_set: _DevSet, records: list[Any]) -> None:
+        if "decoded" not in self._decodes or not records:
+            return
+        pairs = [record[list(self._decodes).index("decoded")] for record in records]
+        # An example of several windows or candidates may give several records, and then none has one text.
+        examples = dev_set.items if not dev_set.holds_batches and len(dev_set.items) == len(pairs) else None
+        finished = self._decoder.finish(pairs)
+        self.samples = [
+            _texts_of(examples[place] if examples and len(finished) == len(pairs) else None)
+            | dict(zip(("prediction", "reference"), map(_plain, finished[place]), strict=True))
+            for place in range(0, len(finished), -(-len(finished) // _SAMPLES))
+        ]
 
     def _evaluate(self, loss: float | None, records: list[Any], calibrates: bool) -> Scores:
         pairs: dict[str, Pairs] = {
@@ -204,6 +234,11 @@ def plain_scores(scores: Any) -> Scores:
 def numbers_of(scores: Mapping[str, Any]) -> dict[str, float]:
     """The scores without the details."""
     return {name: value for name, value in scores.items() if isinstance(value, int | float)}
+
+
+def _texts_of(example: Any) -> dict[str, str]:
+    fields = example if isinstance(example, Mapping) else {}
+    return {name: fields[name] for name in ("text", "text_pair") if isinstance(fields.get(name), str)}
 
 
 def _plain(value: Any) -> Any:

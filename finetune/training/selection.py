@@ -16,19 +16,25 @@ class Selection:
     metric: str | None
     greater_is_better: bool | None
     patience: int
+    min_improvement: float = 0.0
 
     best_score: float | None = None
     best_step: int | None = None
     misses: int = 0
+    mark: float | None = None  # the score that last renewed the patience
     saved_folder: str | None = None  # under best/
     saved_step: int | None = None
     saved_scores: Scores = field(default_factory=dict)
 
-    _STATE = ("best_score", "best_step", "misses", "saved_folder", "saved_step", "saved_scores")
+    _STATE = ("best_score", "best_step", "misses", "mark", "saved_folder", "saved_step", "saved_scores")
 
     @property
     def is_exhausted(self) -> bool:
         return 0 < self.patience <= self.misses
+
+    @property
+    def prefers_greater(self) -> bool:
+        return is_greater_better(str(self.metric)) if self.greater_is_better is None else self.greater_is_better
 
     def deciding_score(self, scores: Scores) -> float:
         values = numbers_of(scores)
@@ -46,21 +52,24 @@ class Selection:
     def consider(self, scores: Scores, step: int) -> bool:
         """Whether these scores are the best so far. A tie is not, and neither is a score that is not finite."""
         score = self.deciding_score(scores)
-        greater = is_greater_better(str(self.metric)) if self.greater_is_better is None else self.greater_is_better
-        best = self.best_score
-        improved = math.isfinite(score) and (best is None or (score > best if greater else score < best))
-        if improved:
-            self.best_score, self.best_step, self.misses = score, step, 0
+        sign = 1 if self.prefers_greater else -1
+
+        def beats(other: float | None, margin: float) -> bool:
+            return math.isfinite(score) and (other is None or sign * (score - other) > margin)
+
+        if beats(self.mark, self.min_improvement):
+            self.mark, self.misses = score, 0
         else:
             self.misses += 1
+        if improved := beats(self.best_score, 0):
+            self.best_score, self.best_step = score, step
         return improved
 
     def forget_best_score(self) -> None:
-        self.best_score, self.best_step, self.misses = None, None, 0
+        self.best_score, self.best_step, self.mark, self.misses = None, None, None, 0
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._STATE}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._STATE:
-            setattr(self, name, state[name])
+        vars(self).update({"mark": state["best_score"]} | state)

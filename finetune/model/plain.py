@@ -1,0 +1,42 @@
+"""An ordinary `nn.Module` and a loss function, in the form that the trainer takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from finetune.errors import FinetuneError
+from finetune.model.sequential import Model
+
+_TARGET_KEYS = ("labels", "label", "targets", "target")
+
+
+class PlainModel(Model):
+    """A batch is `(*inputs, targets)`, or a dictionary of keyword arguments with the targets, or inputs alone."""
+
+    def __init__(self, module: nn.Module, loss: Callable[[Any, Any], Tensor] | None) -> None:
+        super().__init__(module)
+        if isinstance(loss, nn.Module) and any(weight.requires_grad for weight in loss.parameters()):
+            raise FinetuneError("The loss has weights of its own, which would not be trained. Move them to the model.")
+        vars(self)["_loss"] = loss  # not a submodule, which would count as a part of the sequence
+
+    def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
+        if isinstance(batch, Mapping):
+            output = self.upstream(**{name: value for name, value in batch.items() if name not in _TARGET_KEYS})
+        else:
+            output = self.upstream(*(batch[:-1] or batch) if isinstance(batch, list | tuple) else [batch])
+        loss, targets = vars(self)["_loss"], self.targets_of(batch)
+        if loss is None or targets is None:
+            return None, output
+        if isinstance(loss, nn.Module):  # such as one with class weights
+            loss.to(next(self.parameters()).device)
+        return loss(output, targets), output
+
+    @staticmethod
+    def targets_of(batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return next((batch[name] for name in _TARGET_KEYS if name in batch), None)
+        targets = batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+        return None if isinstance(targets, list) and not targets else targets  # `predict` leaves their place empty

@@ -1,0 +1,40 @@
+"""The trackers that a run's settings ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from finetune.errors import FinetuneError
+from finetune.settings import TrainingSettings
+from finetune.tracking.console import Console
+from finetune.tracking.metrics_file import MetricsFile, SpeedFile
+from finetune.tracking.tensorboard import TensorBoard
+from finetune.tracking.wandb import Wandb, WandbHistograms, attributes_of
+from finetune.training.callbacks import Callback
+from finetune.training.ready_callbacks import GradientNorms
+from finetune.training.scoring import plain_scores
+
+
+def trackers(settings: TrainingSettings, wandb_config: Any) -> list[Callback]:
+    found = [Console(settings.patience, settings.progress_bar), MetricsFile(), SpeedFile()]
+    if settings.log_grad_norms is not None or settings.grad_norm_order != TrainingSettings.grad_norm_order:
+        found.append(GradientNorms(float(settings.grad_norm_order), settings.log_grad_norms or 0))
+    if settings.tensorboard:
+        found.append(TensorBoard())
+    if wandb_config is not None or settings.wandb_project or settings.wandb_run_name:
+        config = plain_scores(attributes_of(wandb_config or {}))
+        project = settings.wandb_project or config.get("wandb_project_name")
+        found.append(tracker := Wandb(project, settings.wandb_run_name or config.get("wandb_run_name"), config))
+        found += [WandbHistograms(tracker, settings.wandb_histograms)] if settings.wandb_histograms else []
+    elif settings.wandb_histograms:
+        raise FinetuneError("--wandb-histograms has no effect without --wandb-project. Give both, or neither.")
+    return found
+
+
+def tell_trackers(callbacks: Sequence[Callback], settings: TrainingSettings, command: Mapping[str, Any] | None) -> None:
+    """The options as the run has chosen them. A mirror's URL may hold a key."""
+    options = {**(command or {}), **settings.part(TrainingSettings), "mirror": None}
+    for callback in callbacks:
+        if isinstance(callback, Wandb):
+            callback.options = {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,108 @@
+"""When a run is evaluated, and what follows from the scores."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.settings import TrainingSettings
+from finetune.training.averaging import WeightAverage
+from finetune.training.callbacks import Run
+from finetune.training.optimization import Schedule
+from finetune.training.profile import Profile
+from finetune.training.progress import Progress
+from finetune.training.run_folder import SCORES
+from finetune.training.scoring import Scorer, Scores, numbers_of
+from finetune.training.selection import Selection
+from finetune.training.store import Store
+from heads.storage import write_json
+
+logger = logging.getLogger("finetune")
+
+
+@dataclass
+class Judge:
+    run: Run
+    settings: TrainingSettings
+    scorer: Scorer | None
+    selection: Selection
+    progress: Progress
+    schedules: Sequence[Schedule]
+    average: WeightAverage
+    store: Store
+    profile: Profile
+
+    @property
+    def stops_early(self) -> bool:
+        return self.selection.is_exhausted and self.progress.position.epoch >= self.settings.min_epochs
+
+    def is_due(self, is_at_end: bool) -> bool:
+        progress, steps, epochs = self.progress, self.settings.eval_steps, self.settings.eval_epochs
+        if self.scorer is None or progress.evaluated_step == progress.step:
+            return False
+        if is_at_end or progress.wants_evaluation or not progress.step:
+            return True
+        if epochs is None:
+            return progress.ended_epoch if steps is None else steps > 0 and progress.step % steps == 0
+        if progress.ended_epoch:
+            return progress.position.epoch % math.ceil(epochs) == 0
+        part = epochs * (self.run.steps_per_epoch or 0)  # in steps
+        return epochs < 1 and (progress.step_in_epoch + 1e-6) // part > (progress.step_in_epoch - 1 + 1e-6) // part
+
+    def evaluate(self, is_urgent: Callable[[], bool]) -> None:
+        """An evaluation that `is_urgent` cuts short stays due."""
+        assert self.scorer is not None
+        run, selection, progress = self.run, self.selection, self.progress
+        with self.profile("evaluation"), self.average.in_model():
+            run._call("on_evaluation_start")
+            if (scores := self.scorer.score(run, is_urgent)) is None:
+                return
+            progress.evaluated_step, progress.wants_evaluation = progress.step, False
+            score = selection.deciding_score(scores)
+            if progress.step:  # the untrained model does not compete
+                if selection.consider(scores, progress.step) or self.settings.keep == "last":
+                    self._save_model(scores)
+                for schedule in self.schedules:
+                    schedule.after_evaluation(score)
+            names = {name: "loss_dev" if name == "loss" else f"eval_{name}_dev" for name in numbers_of(scores)}
+            record = {"step": progress.step, "epoch": progress.epoch + 1} | {
+                names[name]: scores[name] for name in names
+            }
+            record |= {f"best_score_for_{selection.metric}": selection.best_score, "patience_used": selection.misses}
+            run._call("on_log", record)
+            if self.scorer.samples:
+                run.log_table("predictions", self.scorer.samples)
+            run._call("on_evaluation_end", scores)
+
+    def lacks_final_model(self) -> bool:
+        if self.scorer is None:
+            return self.selection.saved_step != self.progress.step
+        return self.selection.saved_folder is None
+
+    def conclude(self) -> None:
+        selection = self.selection
+        if self.stops_early:
+            logger.info("Stopping early: %d evaluations brought no better %s.", selection.misses, selection.metric)
+        if self.lacks_final_model():
+            if self.scorer is not None:
+                logger.warning("No evaluation gave a finite %s, so the last model is kept.", selection.metric)
+            with self.average.in_model():
+                self._save_model({})
+
+    def load_best(self) -> None:
+        assert self.selection.saved_folder is not None
+        with self.profile("saving"):
+            self.store.load_best(self.run.model, self.selection.saved_folder)
+
+    def _save_model(self, scores: Scores) -> None:
+        def fill(folder: Path) -> None:
+            self.run.model.save(folder)
+            write_json(folder / SCORES, {"step": self.progress.step, "scores": scores})
+            self.run._call("on_model_save", folder, scores)
+
+        with self.profile("saving"):
+            self.selection.saved_folder = self.store.save_best(self.progress.step, fill)
+        self.selection.saved_step, self.selection.saved_scores = self.progress.step, scores

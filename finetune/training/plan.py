@@ -1,0 +1,59 @@
+"""How a run is computed: its precision, layout and level of execution."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from finetune.data.windows import Windows
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from finetune.settings import TrainingSettings
+from finetune.training import compiling
+from finetune.training.acceleration import Acceleration
+from finetune.training.precision import Precision, automatic_precision, is_supported
+from finetune.training.runtime import Runtime
+
+
+def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Bit-identity needs the same plan, so a checkpoint's is kept where possible."""
+    upstreams = [module for module in model.modules() if isinstance(module, Upstream)]
+    width = max((upstream.hidden_size for upstream in upstreams), default=0)
+    precision: str = settings.precision
+    if precision == "auto":
+        can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
+        precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
+    is_fast = _wanted_level(settings, saved, runtime) != "plain"
+    paths = {upstream.choose_path(is_fast) for upstream in upstreams}
+    return {
+        "layout": "packed" if "packed" in paths else "padded",
+        "precision": precision,
+        "device": runtime.device.type,
+        "processes": runtime.processes,
+        "threads": torch.get_num_threads(),
+        "accumulation_steps": settings.accumulation_steps,
+        "max_tokens": settings.max_tokens,
+        "torch": str(torch.__version__),
+    }
+
+
+def _wanted_level(settings: TrainingSettings, saved: Mapping[str, Any], runtime: Runtime) -> str:
+    is_same_device = saved.get("device") == runtime.device.type
+    return saved.get("execution", "auto") if settings.execution == "auto" and is_same_device else settings.execution
+
+
+def accelerate(
+    model: Model,
+    settings: TrainingSettings,
+    precision: Precision,
+    runtime: Runtime,
+    windows: Windows,
+    steps: int,
+    saved: Mapping[str, Any],
+    steers: str | None,
+) -> Acceleration:
+    tokens = windows.tokens_a_step() / runtime.processes
+    wanted, repays = _wanted_level(settings, saved, runtime), compiling.repays(model, steps, tokens)
+    return Acceleration(model, wanted, precision, runtime, repays, steers)

@@ -1,0 +1,71 @@
+"""The record of each step, and the totals and speeds that go with it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from finetune.data.windows import Window
+from finetune.training.callbacks import Run
+from finetune.training.guard import Guard
+from finetune.training.runtime import Runtime
+from finetune.training.stepper import Outcome
+
+
+class Reporter:
+    """A record holds only what is the same in every repeat of the run. Clock and memory go in `run._speeds`."""
+
+    def __init__(self, run: Run, guard: Guard, runtime: Runtime, log_steps: int) -> None:
+        self._run, self.guard, self._runtime, self._log_steps = run, guard, runtime, log_steps
+        self._totals = {"examples": 0, "tokens": 0}
+        self._earlier_seconds = 0.0
+        self.start()
+
+    def start(self) -> None:
+        self._started = time.monotonic()
+        self.restart_speed()
+
+    def restart_speed(self) -> None:
+        """After an evaluation or a checkpoint, which are no part of a step's time."""
+        self._read_at, self._totals_at_read = time.monotonic(), dict(self._totals)
+
+    def add(self, outcome: Outcome, window: Window) -> None:
+        run, batches = self._run, window.micro_batches
+        counts = self._runtime.sum([sum(batch.size for batch in batches), sum(batch.tokens for batch in batches)])
+        self._totals = {
+            name: total + int(count) for (name, total), count in zip(self._totals.items(), counts, strict=True)
+        }
+        outcome.extras |= run._logged | {f"{name}_total": total for name, total in self._totals.items() if total}
+        run._logged = {}
+        if self.guard.add(outcome):
+            self.flush()
+
+    def flush(self) -> None:
+        for number, record in enumerate(self.guard.read()):
+            if not number:  # the device has caught up
+                self._measure()
+            step = record["step"]
+            is_due = step % self._log_steps == 0 or step == self._run.total_steps or "skipped" in record
+            for callback in self._run._callbacks:
+                if is_due or callback._hears_every_step:
+                    callback.on_log(self._run, record)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._totals | {"seconds": self._seconds()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._totals, self._earlier_seconds = {name: state[name] for name in self._totals}, state["seconds"]
+
+    def _seconds(self) -> float:
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def _measure(self) -> None:
+        seconds, device = max(time.monotonic() - self._read_at, 1e-9), self._runtime.device
+        done = {name: total - self._totals_at_read[name] for name, total in self._totals.items() if total}
+        speeds = {f"{name}_per_second": count / seconds for name, count in done.items()}
+        memory = {"device_memory_gib": torch.cuda.max_memory_allocated(device) / 2**30} if device.type == "cuda" else {}
+        self._run._speeds = speeds | {"seconds_total": self._seconds()} | memory
+        self.restart_speed()

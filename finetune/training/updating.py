@@ -1,0 +1,238 @@
+"""The ways in which a step's window becomes new weights. The loop knows only `Updating`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from finetune.data.batching import MicroBatch
+from finetune.data.windows import Window
+from finetune.errors import FinetuneError
+from finetune.model.collation import map_tensors
+from finetune.settings import TrainingSettings
+from finetune.training.backward import Backward, Totals
+from finetune.training.callbacks import Run
+from finetune.training.optimization import Schedule
+from finetune.training.precision import Precision
+from finetune.training.runtime import Runtime
+from finetune.training.steps import ManualStep, Step, TruncatedStep, read_result
+from finetune.training.update import Applied, Update
+
+logger = logging.getLogger("finetune")
+
+
+@dataclasses.dataclass
+class Turn:
+    """One update of one optimizer."""
+
+    index: int
+    totals: Totals
+    applied: Applied
+
+
+@dataclasses.dataclass
+class Updating:
+    """Every optimizer takes its turn on each window, or, with frequencies, one of them does."""
+
+    run: Run
+    step: Any  # the user's, or None
+    schedules: Sequence[Schedule]
+    updates: Sequence[Update]
+    backward: Backward
+    precision: Precision
+    runtime: Runtime
+
+    def check(self, settings: TrainingSettings) -> None:
+        if any(update.needs_closure for update in self.updates):
+            if self.precision.name == "fp16":
+                raise FinetuneError("An optimizer that takes a closure cannot scale the loss. Use bf16 or fp32.")
+            if type(self) is not Updating:
+                raise FinetuneError("An optimizer that takes a closure needs a plain finetune.Step, or none.")
+            if settings.max_grad_norm or settings.max_grad_value:
+                logger.info("Gradients are not clipped for an optimizer that takes a closure: it relies on their size.")
+
+    def take(self, window: Window) -> list[Turn]:
+        return [self._turn(index, window) for index in self._due(window.step)]
+
+    def _due(self, step: int) -> Sequence[int]:
+        if self.schedules[0].frequency is None:
+            return range(len(self.schedules))
+        cycle = [index for index, each in enumerate(self.schedules) for _ in range(each.frequency or 0)]
+        return [cycle[step % len(cycle)]]
+
+    def _turn(self, index: int, window: Window, part: int = 0) -> Turn:
+        update, self.run.optimizer_index = self.updates[index], index
+        place = (index, part) if index or part else ()
+        self.backward.begin()
+        with self._others_frozen(update):
+            if update.needs_closure:
+                totals, applied = self._with_closure(update, window, place)
+            else:
+                totals = self.backward.run(window, update.weights, self._losses if self.step else None, place)
+                applied = update.apply(totals.loss)
+        self.backward.finish(applied.is_bad)
+        return Turn(index, totals, applied)
+
+    def _losses(self, batch: MicroBatch) -> dict[str, Any] | None:
+        values = self._call_step(batch)
+        if values is not None and not isinstance(values.get("loss"), Tensor):
+            raise FinetuneError(
+                "training_step must return a tensor as the loss, alone or under 'loss' in a dictionary, or None to "
+                f"skip the batch; it returned {values!r:.80}."
+            )
+        return values
+
+    def _call_step(self, batch: MicroBatch) -> dict[str, Any] | None:
+        device = self.runtime.device
+        self.run.auxiliary_batch = batch.auxiliary and batch.auxiliary.on(device)
+        try:
+            with self.precision.autocast(caches=False):  # a manual step may change the weights in between
+                result = self.step.training_step(self.run, batch.on(device))
+        finally:
+            self.run.auxiliary_batch = None
+        return read_result(self._without_state(batch, result), "training_step", self.run)
+
+    def _without_state(self, batch: MicroBatch, result: Any) -> Any:
+        return result
+
+    @contextmanager
+    def _others_frozen(self, update: Update) -> Iterator[None]:
+        others = [weight for each in self.updates if each is not update for weight in each.weights]
+        own = set(update.weights) if others else set()
+        frozen = [weight.requires_grad_(False) for weight in others if weight.requires_grad and weight not in own]
+        try:
+            yield
+        finally:
+            for weight in frozen:
+                weight.requires_grad_(True)
+
+    def _with_closure(self, update: Update, window: Window, place: tuple[int, ...]) -> tuple[Totals, Applied]:
+        """Such an optimizer moves the weights between its calls, so a bad number undoes the step."""
+        optimizer: Any = update.optimizer
+        weights, state = [weight.detach().clone() for weight in update.weights], copy.deepcopy(optimizer.state_dict())
+        calls: list[tuple[Totals, Applied]] = []
+
+        def closure() -> Tensor:
+            totals = self.backward.run(window, update.weights, self._losses if self.step else None, place)
+            calls.append((totals, update.inspect(totals.loss)))
+            if calls[-1][1].is_bad:
+                raise _BadNumbers
+            return totals.loss
+
+        with suppress(_BadNumbers):
+            optimizer.step(closure)
+        self.run._call("on_before_zero_grad")
+        if not calls[-1][1].is_bad:
+            return calls[0]
+        for weight, before in zip(update.weights, weights, strict=True):
+            weight.detach().copy_(before)
+        optimizer.load_state_dict(state)
+        return calls[-1]
+
+
+class _BadNumbers(Exception):
+    pass
+
+
+class Truncated(Updating):
+    """The first parts of all micro-batches on all processes make the first update, and so on."""
+
+    def take(self, window: Window) -> list[Turn]:
+        parts = [self._parts_of(batch) for batch in window.micro_batches]
+        self._owners = {id(part): number for number, each in enumerate(parts) for part in each}
+        self._before: dict[int, Any] = {}
+        turns = []
+        for place in range(max(self.runtime.gather(max(map(len, parts), default=1)))):
+            self._after: dict[int, Any] = {}
+            batches = [each[place] for each in parts if place < len(each)]
+            for index in self._due(window.step):
+                turns.append(self._turn(index, dataclasses.replace(window, micro_batches=batches), place))
+            self._before |= self._after
+        self.step.state = None
+        return turns
+
+    def _parts_of(self, batch: MicroBatch) -> list[MicroBatch]:
+        parts = self.step.split(batch.features) if batch.targets else []
+        return [counted(dataclasses.replace(batch, features=part, targets=batch.size), self.step) for part in parts]
+
+    def _call_step(self, batch: MicroBatch) -> dict[str, Any] | None:
+        self.step.state = self._before.get(self._owners[id(batch)])
+        return super()._call_step(batch)
+
+    def _without_state(self, batch: MicroBatch, result: Any) -> Any:
+        if result is None:
+            return None
+        if not isinstance(result, dict) or "state" not in result:
+            raise FinetuneError("A TruncatedStep's training_step must return a dictionary with 'loss' and 'state'.")
+        self._after[self._owners[id(batch)]] = map_tensors(result["state"], Tensor.detach)
+        return {name: value for name, value in result.items() if name != "state"}
+
+
+class Manual(Updating):
+    def check(self, settings: TrainingSettings) -> None:
+        super().check(settings)
+        if self.runtime.processes > 1:
+            raise FinetuneError(
+                "A ManualStep runs on one process, since nothing makes several update alike. "
+                "Start one, or give a finetune.Step several optimizers."
+            )
+        if {settings.accumulation_steps, *(settings.accumulation_by_epoch or ())} != {1} or settings.max_tokens:
+            raise FinetuneError("A ManualStep accumulates by itself: leave out accumulation_steps= and max_tokens=.")
+        if self.schedules[0].frequency is not None:
+            raise FinetuneError("A ManualStep chooses among the optimizers by itself. Leave out their frequencies.")
+
+    def take(self, window: Window) -> list[Turn]:
+        """Gradients that no update has used stay for the next step, and the step clears them itself if it must."""
+        [batch], device = window.micro_batches, self.runtime.device
+        self._turns: list[Turn] = []
+        self._pending = torch.zeros((), device=device)
+        self.step._backward, self.step._update = self._backward, self._update
+        self.backward.seed(window.step)
+        values = (self._call_step(batch) if batch.targets else None) or {}
+        loss = torch.as_tensor(values.pop("loss", self._pending)).detach().float().reshape(()).to(device)
+        totals = Totals(loss, batch.targets, {name: float(_detached(value)) for name, value in values.items()})
+        turns = self._turns or [Turn(0, totals, self.updates[0].idle(loss))]
+        return [dataclasses.replace(turn, totals=totals) for turn in turns]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: weight.grad for name, weight in self.run.model.named_parameters() if weight.grad is not None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, weight in self.run.model.named_parameters():
+            weight.grad = state[name].to(weight.device) if name in state else None
+
+    def _backward(self, loss: Tensor, **options: Any) -> None:
+        with torch.autocast(self.runtime.device.type, enabled=False):
+            (loss.float() * self.precision.scale).backward(**options)
+        self._pending = self._pending + loss.detach().float().reshape(())
+
+    def _update(self, optimizer: Optimizer) -> None:
+        index = next((index for index, each in enumerate(self.updates) if each.optimizer is optimizer), None)
+        if index is None:
+            raise FinetuneError("update() was given an optimizer that the Trainer was not. Add it to optimizer=.")
+        loss, self._pending, self.run.optimizer_index = self._pending, torch.zeros_like(self._pending), index
+        with torch.autocast(self.runtime.device.type, enabled=False):
+            self._turns.append(Turn(index, Totals(loss, 1, {}), self.updates[index].apply(loss)))
+        optimizer.zero_grad()
+
+
+def updating_for(step: Step | None) -> type[Updating]:
+    return Manual if isinstance(step, ManualStep) else Truncated if isinstance(step, TruncatedStep) else Updating
+
+
+def counted(batch: MicroBatch, step: Step) -> MicroBatch:
+    """A batch for a user's step, which is never split: its code may keep state or compare the examples."""
+    count = step.count_targets(batch.features) if batch.size else None
+    return dataclasses.replace(batch, targets=batch.targets if count is None else float(count), examples=None)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
