@@ -96,7 +96,8 @@ def sgd(groups):
 def train(output, model, data, dev=None, pause_at=None, **options):
     recorder = Recorder()
     options = {"optimizer": sgd, "batch_size": 4, "epochs": 2, "weight_decay": 0.1} | options
-    trainer = finetune.Trainer(model, data, dev, output=output, callbacks=[recorder, PauseAt(pause_at)], **options)
+    callbacks = [recorder, PauseAt(pause_at), *options.pop("callbacks", ())]
+    trainer = finetune.Trainer(model, data, dev, output=output, callbacks=callbacks, **options)
     try:
         ending = trainer.fit().steps
     except (finetune.Paused, finetune.FinetuneError, ZeroDivisionError) as error:
@@ -106,7 +107,7 @@ def train(output, model, data, dev=None, pause_at=None, **options):
         "weights": tiny.weights(model),
         "last_weights": getattr(recorder, "last_weights", None),
         "records": recorder.records,
-        "seen": getattr(model.head, "seen", None),
+        "seen": getattr(getattr(model, "head", None), "seen", None),
     }
 
 
@@ -165,6 +166,48 @@ def early_stop(output):
     return train(output, tiny.classifier(), tiny.rows(9), tiny.rows(3), evaluator=lambda p, r: next(scores), **options)
 
 
+class Steering(finetune.Callback):
+    """On the last process only."""
+
+    def on_step_end(self, run):
+        requests = {1: run.end_epoch, 2: run.request_evaluation, 5: run.end_run}
+        if run.step in requests and rank() == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            requests[run.step]()
+
+
+def steered(output):
+    model = tiny.classifier()
+    options = {"ema_decay": 0.5, "accumulation_by_epoch": [1, 1, 2], "epochs": 9, "log_grad_norms": 1, "metric": "loss"}
+    callbacks = [Steering(), finetune.Freeze(model.upstream, until_epoch=1)]
+    return train(output, model, tiny.rows(9), tiny.rows(3), callbacks=callbacks, **options)
+
+
+class InParts(finetune.TruncatedStep):
+    def training_step(self, run, batch):
+        outputs, state = run.model.upstream["rnn"](batch[0], self.state)
+        errors = run.model.upstream["out"](outputs) - batch[1]
+        aside = run.model.upstream["out"](run.auxiliary_batch[0]).square().mean()
+        return {"loss": errors.square().mean() + aside, "state": state, "bias": errors.mean()}
+
+    def evaluation_step(self, run, batch):
+        return run.model.upstream["rnn"](batch[0])[0].mean()
+
+
+def own_step(output):
+    """Truncated, with two optimizers and auxiliary data. The last batch leaves one process with nothing."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"rnn": nn.GRU(2, 3, batch_first=True), "out": nn.Linear(3, 1)})
+    rows = [(torch.randn(5, 2), torch.randn(5, 1)) for _ in range(9)]
+    options = {"step": InParts(2), "auxiliary_data": [(torch.ones(3),)] * 5, "weight_decay": None}
+    return train(
+        output, model, rows, rows[:5], optimizer=[sgd(each.parameters()) for each in model.values()], **options
+    )
+
+
+def manual_step(output):
+    return train(output, tiny.classifier(), tiny.rows(9), step=finetune.ManualStep())
+
+
 def failing_evaluator(output):
     options = {"evaluator": lambda p, r: 1 / rank(), "eval_steps": 2, "trial_batches": 0}
     return train(output, tiny.classifier(), tiny.rows(9), tiny.rows(3), **options)
@@ -215,6 +258,8 @@ ALIKE = [
     coupled_loss,
     stream,
     early_stop,
+    steered,
+    own_step,
 ]
 
 if __name__ == "__main__":
@@ -223,6 +268,7 @@ if __name__ == "__main__":
         every_task,
         *ALIKE,
         failing_evaluator,
+        manual_step,
         different_data,
         with_dropout,
         resumed_with_dropout,

@@ -72,3 +72,25 @@ def test_classic_script_leaves_its_own_formats_and_the_report(run_example, tmp_p
     head = script["Classifier"](tiny.HIDDEN, len(script["names"]))
     head.load_saved(tmp_path)
     assert_equal_weights(head, trainer.down_layer)
+
+
+def run_plain(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_adversarial_generator_finds_the_cloud(tmp_path, monkeypatch):
+    script = run_plain("adversarial.py", monkeypatch, f"--output={tmp_path}")
+    assert script["generator"].bias.tolist() == pytest.approx([2, -1], abs=0.3)
+    assert "samples after epoch 20: {'centre'" in (tmp_path / "log.out").read_text()
+
+
+def test_the_truncated_reader_beats_guessing_a_space(tmp_path, monkeypatch):
+    script = run_plain("truncated.py", monkeypatch, f"--output={tmp_path}", "--epochs=2")
+    assert script["result"].scores["accuracy"] > 1.5 * script["text"][:2000].count(b" ") / 2000
+
+
+def test_the_callback_ends_its_run_at_the_first_good_score(bert_folder, tmp_path, monkeypatch):
+    options = f"--model={bert_folder}", f"--output={tmp_path}", "--loss=9", "--accuracy=0.01"
+    result = run_plain("callback.py", monkeypatch, *options)["result"]
+    assert (result.steps, result.best_step, result.stopped_early) == (5, 5, True)

@@ -81,6 +81,10 @@ def test_processes_with_different_data_are_refused(two):
         assert "different training data" in result["different_data"]["ending"]
 
 
+def test_a_manual_step_refuses_several_processes(two):
+    assert all("runs on one process" in result["manual_step"]["ending"] for result in two)
+
+
 def test_only_the_main_process_writes_the_log(two, folder):
     assert (folder / "accumulation" / "log.out").read_text().count("Training for 10 steps") == 1
 

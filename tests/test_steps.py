@@ -47,7 +47,9 @@ def test_a_plain_module_trains_scores_predicts_and_reloads(tmp_path):
     assert_same_weights(model, reference)
     inputs, targets = dev.dataset.tensors
     errors = (reference(inputs) - targets).detach()
-    assert result.scores == pytest.approx({"mae": errors.abs().mean().item(), "loss": errors.square().mean().item()}, rel=1e-3)
+    assert result.scores == pytest.approx(
+        {"mae": errors.abs().mean().item(), "loss": errors.square().mean().item()}, rel=1e-3
+    )
     for rows in (list(inputs), [(row,) for row in inputs]):
         assert [each.item() for each in trainer.predict(rows)] == pytest.approx(model(inputs)[:, 0].tolist(), abs=1e-6)
     assert_same_weights(finetune.Model.load(tmp_path / "run", parts=[network()]).upstream, model)

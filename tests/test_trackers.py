@@ -14,6 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 from wandb.proto.wandb_internal_pb2 import Record
 
 import finetune
+from finetune.cli import main
 from finetune.tracking.tensorboard import TensorBoard
 
 CONFIG = SimpleNamespace(wandb_project_name="tickets", wandb_run_name="first", width=16)
@@ -128,6 +129,45 @@ def test_wandb_continues_its_run_and_logs_repeated_steps_again(tmp_path, offline
         assert any(row.keys() >= {"loss_dev", "eval_accuracy_dev", "best_score_for_accuracy"} for row in rows)
         assert any((record.metric.glob_name, record.metric.step_metric) == ("*", "step") for record in records)
         assert [record.exit.exit_code for record in records if record.HasField("exit")] == [exit_code]
+
+
+def test_the_command_line_feeds_both_trackers_across_a_resume(bert_folder, tmp_path, offline_wandb):
+    rows, run = [row | {"text": row["text"] + " **bold**"} for row in tiny.rows(20)], tmp_path / "run"
+    flags = "--wandb-project p --wandb-run-name n --wandb-histograms 3 --tensorboard --max-steps 4 --batch-size 2"
+    files = ["--model", bert_folder, "--train", tiny.write_csv(tmp_path / "train.csv", rows), "--output", run]
+    assert main(["train", *map(str, files), *flags.split(), "--until", "2001-01-01"]) == finetune.Paused.exit_status
+    time.sleep(1)
+    assert main(["resume", str(run)]) == 0
+    wandb.teardown()
+
+    records = [record for path in sorted(offline_wandb.glob("offline-run-*/*.wandb")) for record in wandb_records(path)]
+    first, second = (record.run for record in records if record.HasField("run"))
+    assert (first.run_id, first.project, first.display_name) == (second.run_id, "p", "n")
+    assert values(first.config.update).items() >= {"lr": 1e-4, "model": str(bert_folder), "max_steps": 4}.items()
+    assert f"{first.run_id}, offline" in (run / "log.out").read_text()
+    history = [values(record.history.item) for record in records if record.HasField("history")]
+    steps = [row for row in history if "loss_train" in row]
+    assert [(row["step"], row["examples_total"]) for row in steps] == [(1, 2), (2, 4), (3, 6), (4, 8)]
+    assert [row["step"] for row in history if "gradients/1.classifier.weight" in row] == [3]
+    [table] = (
+        json.loads(path.read_text()) for path in offline_wandb.glob("offline-run-*/files/media/table/predictions*")
+    )
+    assert table["columns"] == ["text", "prediction", "reference"]
+    assert table["data"] and all({"text": text, "label": label} in rows for text, _, label in table["data"])
+
+    events = EventAccumulator(str(run / "tensorboard"), {"tensors": 0}).Reload()
+    for name in (
+        "lr/head",
+        "weight_decay/upstream",
+        "grad_norm",
+        "tokens_per_second",
+        "seconds_total",
+        "skipped_steps",
+    ):
+        found = [event.tensor_proto.float_val[0] for event in events.Tensors(name)]
+        assert found == pytest.approx([row[name] for row in steps])
+    [text] = events.Tensors("predictions/text_summary")[0].tensor_proto.string_val
+    assert all(line.startswith(b"    {") for line in text.splitlines())
 
 
 def test_online_wandb_resumes_in_the_same_project_and_entity(tmp_path, mock_wandb):
