@@ -22,8 +22,9 @@ import transformers
 
 import finetune
 import heads
-from finetune.data.columns import find_columns, labelled_rows
-from finetune.data.tables import read_table
+from finetune.reading.columns import find_columns, labelled_rows
+from finetune.reading.inputs import Input
+from finetune.settings import ReadingSettings
 
 SIDES = {"trainer": "Trainer, defaults", "tuned": "Trainer, grouped by length", "ours": "finetune"}
 
@@ -85,8 +86,8 @@ def run_trainer(
 
 
 def time_one_side(options: argparse.Namespace) -> float:
-    table = read_table(options.file)
-    rows = labelled_rows(table, find_columns(table))
+    table = Input(options.file, ReadingSettings()).table()
+    rows = list(labelled_rows(table, find_columns(table)))
     clock = Clock(options)
     with tempfile.TemporaryDirectory() as output:
         run = run_ours if options.side == "ours" else run_trainer

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from finetune.data.classic_batches import CollateFunction, batch_to_device
     from finetune.data.randomness import set_seed
     from finetune.errors import FinetuneError, Paused
+    from finetune.inspection import inspect
     from finetune.model.folders import register
     from finetune.model.sequential import Model
     from finetune.model.upstream import Upstream
@@ -36,6 +37,7 @@ _HOMES = {
     "Upstream": "model.upstream",
     "batch_to_device": "data.classic_batches",
     "count_params": "classic.utilities",
+    "inspect": "inspection",
     "is_wandb_available": "classic.utilities",
     "load": "predictor",
     "make_scheduler": "training.schedules",
@@ -61,6 +63,7 @@ __all__ = [
     "Upstream",
     "batch_to_device",
     "count_params",
+    "inspect",
     "is_wandb_available",
     "load",
     "make_scheduler",

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if command in ("train", "resume"):
                 _train(options, launched_at)
             elif is_main_process():
-                (_evaluate if command == "evaluate" else _predict)(options)
+                {"inspect": _inspect, "evaluate": _evaluate, "predict": _predict}[command](options)
     except Paused as pause:
         if is_main_process():
             print(pause, file=sys.stderr)
@@ -60,6 +60,13 @@ def _parser() -> Parser:
         each.add_argument("--config", metavar="FILE", help="a TOML file of options; flags take precedence")
         add_flags(each, JobSettings, ReadingSettings, TaskSettings, TrainingSettings)
 
+    inspect = command("inspect", "show what train would read from a file", "FILE")
+    inspect.add_argument("data", nargs="+", metavar="FILE", help="files, a pattern, a folder or a hub name")
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
+    add_flags(inspect, JobSettings, only=("model", "dev", "test", "task", "group_column", "max_length"))
+    add_flags(inspect, ReadingSettings)
+    add_flags(inspect, TaskSettings, only=("windows", "window_overlap", "max_answer_length"))
+
     evaluate = command("evaluate", "score a saved model on a labelled file", "DIR FILE")
     evaluate.add_argument("--json", action="store_true", help="print one flat JSON object of scores")
     evaluate.add_argument(
@@ -72,9 +79,11 @@ def _parser() -> Parser:
     predict.add_argument("--top-k", type=int, metavar="K", help="add the K likeliest labels")
     predict.add_argument("--probabilities", action="store_true", help="add every label's probability")
     predict.add_argument("--max-new-tokens", type=int, metavar="N", help="tokens in the longest generated text")
+    predict.add_argument("--output", metavar="FILE", help="write CSV, TSV or JSON Lines, beside the input's columns")
+    predict.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
     for each in (evaluate, predict):
         each.add_argument("folder", metavar="DIR", help="a run's folder or a saved model")
-        each.add_argument("file", metavar="FILE", help="a file like the training file")
+        each.add_argument("file", nargs="+", metavar="FILE", help="data like the training file; - is standard input")
         each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time")
         each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
         add_flags(each, ReadingSettings)
@@ -92,6 +101,17 @@ def _train(options: dict[str, Any], launched_at: float | None) -> None:
         result = runs.run(settings, launched_at)
     if is_main_process():
         _print_scores(result.scores | {f"test/{name}": value for name, value in result.test_scores.items()})
+
+
+def _inspect(options: dict[str, Any]) -> None:
+    from finetune.inspection import inspect
+    from finetune.reading.report import format_report
+
+    as_json = options.pop("json", False)
+    report = inspect(**options)
+    text = json.dumps(report) if as_json else format_report(report)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _evaluate(options: dict[str, Any]) -> None:
@@ -112,9 +132,17 @@ def _evaluate(options: dict[str, Any]) -> None:
 
 
 def _predict(options: dict[str, Any]) -> None:
+    if "output" in options:
+        output = options["output"]
+        count = _load(options).write(options.pop("file"), **options)
+        print(f"Wrote {count} predictions to {output}.", file=sys.stderr)
+        return
+    if "overwrite" in options:
+        raise FinetuneError("--overwrite has no effect without --output. Give both, or neither.")
     is_utf8 = (sys.stdout.encoding or "").lower() == "utf-8"
-    for record in _load(options).predict_file(options.pop("file"), **options):
-        print(json.dumps(record, ensure_ascii=not is_utf8))
+    for record in _load(options).stream(options.pop("file"), **options):
+        # Half of an emoji cannot be written as UTF-8, but its escape is valid JSON.
+        print(json.dumps(record, ensure_ascii=not is_utf8).encode(errors="backslashreplace").decode())
     sys.stdout.flush()
 
 

@@ -12,10 +12,15 @@ from finetune.data.randomness import keeping_random_state, set_seed
 from finetune.errors import FinetuneError
 from finetune.predictor import Predictor
 from finetune.ranks import is_main_process
+from finetune.reading.checks import read_training_data, warn_of_doubts
+from finetune.reading.inputs import Input, absolute
+from finetune.reading.storage import Rows, StoredRows
+from finetune.reading.tasks import READERS
+from finetune.reading.tasks.base import Reader, Reading
 from finetune.result import Result
 from finetune.settings import RunSettings, TrainingSettings
 from finetune.tasks import choose_task
-from finetune.tasks.base import FileTask, Rows
+from finetune.tasks.encoding_cache import encoded
 from finetune.tracking.console import format_scores
 from finetune.tracking.logs import holding_back_notices
 from finetune.trainer import Caller, Trainer
@@ -29,7 +34,9 @@ logger = logging.getLogger("finetune")
 
 _REMEDIES = "Pass --resume to continue a run there, --overwrite to replace it, or choose another --output."
 _FOR_ONE_LAUNCH = ("output", "overwrite", "resume", "checkpoint", "allow_changes", "until")
-_MOST_HELD_OUT = 500
+_NONE_TO_SPARE = "each class must keep a row, and rows with the same text or group must stay together"
+_AMPLE_HOLD_OUT = 500
+_MOST_HELD_OUT = 10_000
 
 
 def train_from_files(settings: RunSettings, launched_at: float) -> Result:
@@ -39,18 +46,21 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
         folder.check_usable(continues=settings.continues, overwrite=settings.overwrite, remedies=_REMEDIES)
     _check_base_model(settings)
     reachable = _with_reachable_model(settings)
-    task = choose_task(reachable)
-    all_rows, columns = task.read(settings.train, settings, {}, labelled=True)
-
-    def read(path: str) -> Rows:
-        return task.read(path, settings, columns, labelled=True)[0]
-
-    rows, dev_data = (all_rows, _by_name(settings.dev, read)) if settings.dev else _hold_out(task, all_rows, settings)
-    test_rows = None if settings.test is None else read(settings.test)
+    data = Input(settings.train, settings)
+    task = choose_task(reachable, data)
+    reader = READERS[task.name]
+    training = read_training_data(reader, data)
+    reader.check(training)
+    dev_sets = [reader.read(Input(name, settings, "dev"), training.decided) for name in settings.dev or ()]
+    test_sets = [reader.read(Input(settings.test, settings, "test"), training.decided)] if settings.test else []
+    warn_of_doubts(reader, training, dev_sets + test_sets)
+    rows, held = (training.rows, []) if dev_sets else _hold_out(reader, training.rows, settings)
+    dev_data = _by_name(dev_sets) if dev_sets else list(held)
+    test_rows = list(test_sets[0].rows) if test_sets else None
     with keeping_random_state(choose_device(settings.device)):
         set_seed(settings.seed)
-        model = task.build(reachable, all_rows)
-    model.metadata |= {"task": task.name, "columns": columns}
+        model = task.build(reachable, training.rows)
+    model.metadata |= {"task": task.name, "columns": training.decided}
     if test_rows is not None:
         with holding_back_notices():
             task(model).encode(test_rows)  # a fault in the test file must not wait for the end
@@ -58,7 +68,8 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     options = settings.part(TrainingSettings)
     if settings.head_lr is None and settings.lr is not None:  # a fresh head keeps its rate, whatever suits the body
         options["head_lr"] = task(model).rules().head_lr
-    trainer = Trainer(model, rows, dev_data or None, output=settings.output, **options)
+    train_data = encoded(task(model), rows) if isinstance(rows, StoredRows) else rows
+    trainer = Trainer(model, train_data, dev_data or None, output=settings.output, **options)
     how_to_continue = f"To continue: finetune resume {shlex.quote(settings.output)}"
     command = _command_to_save(dataclasses.replace(settings, task=task.name))  # type: ignore[arg-type]
     trainer._caller = Caller(_REMEDIES, how_to_continue, command, launched_at)
@@ -73,13 +84,13 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     return dataclasses.replace(result, test_scores=numbers_of(scores))
 
 
-def _by_name(paths: tuple[str, ...], read: Any) -> Rows | dict[str, Rows]:
+def _by_name(sets: list[Reading]) -> Rows | dict[str, Rows]:
     """Several dev files prefix their scores with their names."""
-    if len(paths) == 1:
-        return read(paths[0])
-    stems = [Path(path).stem for path in paths]
+    if len(sets) == 1:
+        return list(sets[0].rows)
+    stems = [Path(each.name).stem for each in sets]
     names = [stem if stems.count(stem) == 1 else f"{stem}{number}" for number, stem in enumerate(stems, 1)]
-    return dict(zip(names, map(read, paths), strict=True))
+    return {name: list(each.rows) for name, each in zip(names, sets, strict=True)}
 
 
 def _check_base_model(settings: RunSettings) -> None:
@@ -107,24 +118,30 @@ def _with_reachable_model(settings: RunSettings) -> RunSettings:
     return settings
 
 
-def _hold_out(task: type[FileTask], rows: Rows, settings: RunSettings) -> tuple[Rows, Rows]:
+def _hold_out(reader: type[Reader], rows: Rows, settings: RunSettings) -> tuple[Rows, Rows]:
     fraction = settings.dev_fraction
     if fraction is None:
-        fraction = min(0.1, max(_MOST_HELD_OUT / len(rows), 0.02))
-    kept, held = task.hold_out(rows, fraction, settings.seed) if fraction else (rows, [])
+        fraction = min(0.1, max(_AMPLE_HOLD_OUT / len(rows), 0.02), _MOST_HELD_OUT / len(rows))
+    kept, held = reader.hold_out(rows, fraction, settings.seed) if fraction else (rows, [])
     if held:
         logger.info("No --dev file: holding out %d of %d rows, with seed %d.", len(held), len(rows), settings.seed)
     else:
-        logger.warning("No rows are held out, so nothing is scored and the last model is kept.")
+        cause = "--dev-fraction is 0" if not fraction else _NONE_TO_SPARE
+        logger.warning(
+            "No rows are held out, since %s. Nothing is scored and the last model is kept; to score it, give --dev.",
+            cause,
+        )
     return kept, held
 
 
 def _command_to_save(settings: RunSettings) -> dict[str, Any]:
     """With absolute paths, so that the run resumes from any working directory."""
     command = {name: value for name, value in settings.part(RunSettings).items() if name not in _FOR_ONE_LAUNCH}
-    for name in ("model", "train", "test", "label_names", "mirror"):
+    for name in ("model", "label_names", "mirror"):
         value = command[name]
         if value is not None and (Path(value).exists() or (name == "mirror" and "://" not in value)):
             command[name] = str(Path(value).absolute())
-    command["dev"] = settings.dev and [str(Path(path).absolute()) for path in settings.dev]
+    for name in ("train", "dev"):
+        command[name] = command[name] and list(map(absolute, command[name]))
+    command["test"] = settings.test and absolute(settings.test)
     return command

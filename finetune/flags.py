@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import tomllib
 import typing
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -23,10 +24,12 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"Error: {message}. See {self.prog} --help.\n")
 
 
-def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
+def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings], only: Collection[str] = ()) -> None:
     for cls in classes:
         group, hints = parser.add_argument_group(cls.__doc__), typing.get_type_hints(cls)
         for option in dataclasses.fields(cls):
+            if only and option.name not in only:
+                continue
             kind = value_type(hints[option.name])
             details: dict[str, Any] = {"help": option.metadata["help"], "default": argparse.SUPPRESS}
             if option.default not in (None, False) and kind is not bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,19 @@ from finetune.data.batching import Batcher, count_truncated
 from finetune.data.randomness import keeping_random_state
 from finetune.data.sources import report_truncation
 from finetune.errors import FinetuneError
+from finetune.model.folders import BEST_POINTER, MODULES
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
+from finetune.prediction_files import write_predictions
+from finetune.reading.inputs import Input, names_in
+from finetune.reading.notices import Notices
+from finetune.reading.storage import in_chunks
+from finetune.reading.tasks import READERS
+from finetune.reading.tasks.base import Reader
 from finetune.settings import ReadingSettings
 from finetune.tasks import FileTask, task_of
 from finetune.training.inference import evaluating, infer, plan_batches
+from finetune.training.run_folder import RUN_DESCRIPTION
 from finetune.training.runtime import Runtime, choose_device
 from finetune.training.scoring import DevScorer, Scores, by_prefix
 
@@ -43,27 +53,27 @@ class Predictor:
 
         A classifier's has `label` and `score`; `top_k=N` adds the N likeliest, `probabilities=True` all of them.
         """
-        if isinstance(inputs, str | Mapping):
+        if isinstance(inputs, str | os.PathLike | Mapping):
             raise FinetuneError("predict takes a list. For one text, pass [text]; for a file, use predict_file.")
-        if options.get("top_k") is not None and options["top_k"] < 1:
-            raise FinetuneError(f"--top-k (top_k=) must be at least 1, not {options['top_k']}.")
-        task, inputs = self._task, list(inputs)
-        examples = list(map(task.as_row, inputs)) if self._has_collator else task.encode_inputs(inputs, **options)
+        if hasattr(inputs, "iloc") and hasattr(inputs, "columns"):
+            return self.predict_file(inputs, **options)
+        examples = self._encode(list(inputs), options)
         report_truncation(count_truncated(examples), len(examples), "input")
-        decode = partial(self._task.predictions, **options)
-        records: dict[int, Any] = {}
-        with evaluating(self.model):
-            for positions in plan_batches(examples, self._batch_size):
-                batch = self._batcher.collate([examples[i] for i in positions])
-                if (found := task.predict_batch(batch, **options)) is None:
-                    _, found = infer(self.model, batch, self._batcher, self._device(), decode)
-                records.update(zip(positions, found, strict=True))
-        return [records[i] for i in range(len(examples))]
+        return self._records(examples, options)
 
-    def predict_file(self, path: str | os.PathLike[str], **options: Any) -> list[Any]:
-        """A record for each row of a file. Takes the options of `predict` and those for reading files."""
-        reading = {name: options.pop(name) for name in ReadingSettings().part(ReadingSettings) if name in options}
-        return self.predict(self._read(path, reading, labelled=False), **options)
+    def predict_file(self, data: Any, **options: Any) -> list[Any]:
+        """A record for each row of a file or a table. Takes the options of `predict` and those for reading files."""
+        return list(self.stream(data, **options))
+
+    def stream(self, data: Any, **options: Any) -> Iterator[Any]:
+        """As `predict_file`, but one record at a time, in bounded memory."""
+        return (record for _, record in self._beside_cells(data, options))
+
+    def write(self, data: Any, output: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> int:
+        """As `stream`, into a CSV, TSV or JSON Lines file beside the input's own columns. Returns the count."""
+        if any(Path(name).resolve() == Path(output).resolve() for name in names_in(data) or ()):
+            raise FinetuneError(f"{output} is the file to predict. Give --output (output=) another.")
+        return write_predictions(self._beside_cells(data, options), Path(output), overwrite)
 
     def rank(self, query: str, candidates: Iterable[str]) -> list[dict[str, Any]]:
         """For a ranking model: the `index`, `text` and `score` of each candidate, the best first."""
@@ -85,8 +95,9 @@ class Predictor:
         **reading: Any,
     ) -> Scores:
         """The scores and details of a file or of rows. `save_predictions` names a JSON Lines file to write."""
-        if isinstance(data, str | os.PathLike):
-            data = self._read(data, reading, labelled=True)
+        if names_in(data) or hasattr(data, "iloc"):
+            with self._reading() as (reader, known):
+                data = reader.read(Input(data, ReadingSettings.of(reading), "test"), known).rows
         elif reading:
             raise FinetuneError(f"{', '.join(reading)}: these options are for files, but rows were given.")
         evaluators = self._task.evaluators(evaluator)
@@ -94,21 +105,62 @@ class Predictor:
             prefix, first = next(iter(evaluators.items()))
             if first.needs == "loss":
                 raise FinetuneError("This model is scored by its loss alone, so there are no predictions to save.")
-            if Path(save_predictions).exists():
-                raise FinetuneError(f"{save_predictions} exists already. Give --save-predictions a new file.")
+            _check_new_file(Path(save_predictions))
             evaluators[prefix] = SavePredictions(first, save_predictions)
         runtime = Runtime(str(self._device()), alone=True)
         with keeping_random_state(runtime.device):
             parts = self.model, by_prefix(data), evaluators, self._batcher, self._task, runtime
-            scores = DevScorer(*parts, self._batch_size).score()
+            try:
+                scores = DevScorer(*parts, self._batch_size).score()
+            except OSError as error:
+                if save_predictions is None:
+                    raise
+                raise _unwritable(Path(save_predictions), error.strerror) from None
         assert scores is not None
         return scores
 
-    def _read(self, path: str | os.PathLike[str], reading: Mapping[str, Any], labelled: bool) -> list[Any]:
+    def _encode(self, inputs: list[Any], options: Mapping[str, Any]) -> list[Any]:
+        if options.get("top_k") is not None and options["top_k"] < 1:
+            raise FinetuneError(f"--top-k (top_k=) must be at least 1, not {options['top_k']}.")
+        task = self._task
+        return list(map(task.as_row, inputs)) if self._has_collator else task.encode_inputs(inputs, **options)
+
+    def _records(self, examples: list[Any], options: Mapping[str, Any]) -> list[Any]:
+        decode = partial(self._task.predictions, **options)
+        records: dict[int, Any] = {}
+        with evaluating(self.model):
+            for positions in plan_batches(examples, self._batch_size):
+                batch = self._batcher.collate([examples[i] for i in positions])
+                if (found := self._task.predict_batch(batch, **options)) is None:
+                    _, found = infer(self.model, batch, self._batcher, self._device(), decode)
+                records.update(zip(positions, found, strict=True))
+        return [records[i] for i in range(len(examples))]
+
+    def _beside_cells(self, data: Any, options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
+        reading = {name: options.pop(name) for name in ReadingSettings().part(ReadingSettings) if name in options}
+        notices, truncated, count = Notices(), 0, 0
+        for rows in in_chunks(self._inputs(data, ReadingSettings.of(reading))):
+            cells = [row.pop("cells") for row in rows]
+            with notices.gathering():
+                examples = self._encode(rows, options)
+            truncated, count = truncated + count_truncated(examples), count + len(examples)
+            yield from zip(cells, self._records(examples, options), strict=True)
+        notices.warn()
+        report_truncation(truncated, count, "input")
+
+    def _inputs(self, data: Any, settings: ReadingSettings) -> Iterator[dict[str, Any]]:
+        with self._reading() as (reader, known):
+            yield from reader.inputs(Input(data, settings, "test"), known)
+
+    @contextmanager
+    def _reading(self) -> Iterator[tuple[type[Reader], Mapping[str, Any]]]:
+        """The task's reader and what training decided. A file that it refuses may be meant for another model."""
         if not isinstance(self._task, FileTask):
             raise FinetuneError("This model has a head of its own, so no way to read a file is known. Pass rows.")
-        known = self.model.metadata.get("columns", {})
-        return self._task.read(os.fspath(path), ReadingSettings.of(reading), known, labelled)[0]
+        try:
+            yield READERS[self._task.name], self.model.metadata.get("columns", {})
+        except FinetuneError as error:
+            raise FinetuneError(f"{error} The model is for the task {self._task.name}.") from None
 
     def _device(self) -> Any:
         return next(self.model.parameters()).device
@@ -123,4 +175,26 @@ def load(
 ) -> Predictor:
     """Open the best model of a run, or a saved model. `parts` holds your own classes, as for `Model.load`."""
     chosen = choose_device(device)
+    _refuse_run_without_model(Path(folder))
     return Predictor(Model.load(folder, parts).to(chosen), batch_size=batch_size)
+
+
+def _refuse_run_without_model(folder: Path) -> None:
+    if (folder / RUN_DESCRIPTION).exists() and not any((folder / name).exists() for name in (MODULES, BEST_POINTER)):
+        raise FinetuneError(
+            f"The run in {folder} has no saved model yet: it is still training, or was stopped before its first "
+            f"evaluation. To continue it: finetune resume {shlex.quote(str(folder))}"
+        )
+
+
+def _check_new_file(path: Path) -> None:
+    """Before the slow scoring."""
+    if os.path.lexists(path):
+        raise FinetuneError(f"{path} exists already. Give --save-predictions a new file.")
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise _unwritable(path, f"{folder} is not a folder that may be written to")
+
+
+def _unwritable(path: Path, reason: str | None) -> FinetuneError:
+    return FinetuneError(f"Cannot write {path}: {reason}. Give --save-predictions another place.")

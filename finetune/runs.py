@@ -11,14 +11,23 @@ from typing import Any
 
 from finetune.errors import FinetuneError
 from finetune.launcher import launch
+from finetune.reading.copies import file_of
+from finetune.reading.inputs import STANDARD_INPUT, could_exist, names_in
 from finetune.result import Result
 from finetune.settings import RunSettings, flag
 from finetune.tracking.logs import run_log
 
 
 def train(**options: Any) -> Result:
-    """Fine-tune a model on a file. The options are the flags of `finetune train`, with underscores."""
-    return run(RunSettings.of(options))
+    """Fine-tune a model on a file. The options are the flags of `finetune train`, with underscores.
+
+    `train`, `dev` and `test` also take a DataFrame, a `datasets` data set or stream, or a list of dictionaries.
+    """
+    with run_log():
+        for role in ("train", "dev", "test"):
+            if options.get(role) is not None and names_in(options[role]) is None:
+                options[role] = file_of(options[role], role)
+        return run(RunSettings.of(options))
 
 
 def resume(folder: str | os.PathLike[str], **options: Any) -> Result:
@@ -31,9 +40,13 @@ def run(settings: RunSettings, launched_at: float | None = None) -> Result:
     for name in ("model", "train", "output"):
         if getattr(settings, name) is None:
             raise FinetuneError(f"{flag(name)} ({name}=) is required.")
-    files = [("train", settings.train), ("test", settings.test), ("label_names", settings.label_names)]
-    for name, path in (*files, *(("dev", path) for path in settings.dev or ())):
-        if path is not None and not Path(path).exists():
+    files = [(name, path) for name in ("train", "dev") for path in getattr(settings, name) or ()]
+    for name, path in (*files, ("test", settings.test), ("label_names", settings.label_names)):
+        if path == STANDARD_INPUT or (path is not None and Path(path).is_fifo()):
+            raise FinetuneError(
+                f"{flag(name)} cannot be a pipe, since a resumed run reads it again. Save it to a file."
+            )
+        if path is not None and not could_exist(path):
             raise FinetuneError(f"There is no file {path}. Check the path given to {flag(name)}.")
     if settings.dev is not None and settings.dev_fraction is not None:
         raise FinetuneError("--dev-fraction holds out a part of --train, which --dev replaces. Give one of them.")

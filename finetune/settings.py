@@ -162,11 +162,16 @@ class ReadingSettings(Settings):
         None, "a file with a name on each line, for labels given as ids from 0", metavar="FILE"
     )
     label_separator: str | None = option(None, "multilabel: the character between a row's labels", metavar="CHAR")
+    keep_label_case: bool = option(False, "keep labels apart that differ only in case")
     header: bool | None = option(None, "whether the first row names the columns; by default judged from it")
     delimiter: str | None = option(
         None, "the character between fields; by default judged from the file", metavar="CHAR"
     )
+    quote: Literal["double", "single", "none"] | None = option(
+        None, "what encloses fields; by default judged from the file"
+    )
     encoding: str | None = option(None, "the files' encoding; by default judged from their bytes", metavar="NAME")
+    sheet: str | None = option(None, "a workbook's sheet, by name or number; by default the first", metavar="NAME")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +179,9 @@ class JobSettings(Settings):
     """Model and data"""
 
     model: str | None = option(None, "a name on huggingface.co, a model's folder or an earlier run", metavar="M")
-    train: str | None = option(None, "the training file", metavar="FILE")
+    train: tuple[str, ...] | None = option(
+        None, "the training data: files, a pattern, a folder or a hub name", metavar="FILE"
+    )
     dev: tuple[str, ...] | None = option(
         None, "files to score; the first picks the best model. By default a part of --train", metavar="FILE"
     )

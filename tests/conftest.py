@@ -14,6 +14,11 @@ os.environ.update(
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["FINETUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def bert_folder(tmp_path_factory):
     """A tiny random BERT with dropout and its tokenizer, usable as --model."""

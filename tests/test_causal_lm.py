@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import reading
 import tiny
 import torch
 import transformers
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 import finetune
 from finetune.cli import main
+from finetune.reading.inputs import Input
 from finetune.settings import RunSettings
 from finetune.tasks import choose_task, task_of
 from finetune.training.runtime import Runtime
@@ -232,14 +234,14 @@ def test_samples_leave_training_as_it_is(tmp_path):
 )
 def test_files_are_read(name, content, options, expected, tmp_path):
     (tmp_path / name).write_text(content)
-    settings = RunSettings(task="causal-lm", **options)
-    rows, _ = choose_task(settings).read(str(tmp_path / name), settings, {}, labelled=True)
+    rows, _ = reading.read("causal-lm", tmp_path / name, **options)
     assert [{key: row[key] for key in row if key != "origin"} for row in rows] == expected
 
 
 def test_a_decoder_with_a_file_of_labels_still_classifies(sample, tmp_path):
     path = tiny.write_csv(tmp_path / "rows.csv", tiny.rows(20))
-    assert choose_task(RunSettings(model=sample["model"], train=path)).name == "classification"
+    settings = RunSettings(model=sample["model"])
+    assert choose_task(settings, Input(path, settings)).name == "classification"
 
 
 def test_faults_name_their_place_and_remedy(sample, bert_folder, tmp_path):

@@ -1,8 +1,9 @@
 import pytest
 
-from finetune.data.columns import Columns, find_columns, labelled_rows, text_rows
-from finetune.data.tables import Table
 from finetune.errors import FinetuneError
+from finetune.reading.columns import Columns, find_columns, labelled_rows, text_rows
+from finetune.reading.notices import Place
+from finetune.reading.tables import Table
 
 VALUES = {
     "prose": [f"this is sentence number {index}" for index in range(8)],
@@ -16,7 +17,13 @@ VALUES = {
 
 
 def table_of(rows, has_header=True):
-    return Table("data.csv", list(rows[0]), rows, list(range(2, len(rows) + 2)), has_header)
+    return Table(
+        "data.csv",
+        list(rows[0]),
+        lambda: ((Place("data.csv", n), row) for n, row in enumerate(rows, 2)),
+        "CSV",
+        has_header,
+    )
 
 
 def make(layout):
@@ -123,15 +130,15 @@ def test_labels_become_text():
 
 def test_pairs_and_groups():
     table = table_of([{"a": "half \ud83d", "b": 12, "l": "x", "g": 5}])
-    assert labelled_rows(table, Columns(("a", "b"), "l", "g")) == [
-        {"text": "half \ufffd", "text_pair": "12", "label": "x", "line": 2, "group": "5"}
+    assert list(labelled_rows(table, Columns(("a", "b"), "l", "g"))) == [
+        {"text": "half \ufffd", "text_pair": "12", "label": "x", "origin": "data.csv, line 2", "group": "5"}
     ]
 
 
 def test_incomplete_rows_are_skipped_for_training_and_kept_for_prediction(caplog):
     cells = [("ok", "a"), (" ", "a"), ("unlabelled", None), (None, "b"), ("nan", float("nan"))]
     table, columns = table_of([{"t": text, "l": label} for text, label in cells]), Columns(("t",), "l")
-    assert labelled_rows(table, columns) == [{"text": "ok", "label": "a", "line": 2}]
+    assert list(labelled_rows(table, columns)) == [{"text": "ok", "label": "a", "origin": "data.csv, line 2"}]
     assert [row["text"] for row in text_rows(table, columns)] == ["ok", "", "unlabelled", "", "nan"]
     assert caplog.messages == [
         "data.csv: skipped 4 rows with no text or no label (lines 3, 4, 5, 6).",
@@ -142,4 +149,4 @@ def test_incomplete_rows_are_skipped_for_training_and_kept_for_prediction(caplog
 @pytest.mark.parametrize(("label", "message"), [(["a"], "line 2: 'l' holds a list"), ("", "no row has both")])
 def test_unusable_labels(label, message):
     with pytest.raises(FinetuneError, match=message):
-        labelled_rows(table_of([{"t": "hello", "l": label}]), Columns(("t",), "l"))
+        list(labelled_rows(table_of([{"t": "hello", "l": label}]), Columns(("t",), "l")))

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from finetune.data.holdout import hold_out
 from finetune.errors import FinetuneError
+from finetune.reading.holdout import hold_out
 
 
 def make(sizes):
@@ -35,7 +35,7 @@ def test_split_is_stratified_complete_and_in_order():
 
 def test_split_does_not_depend_on_string_hashes():
     script = (
-        "from finetune.data.holdout import hold_out\n"
+        "from finetune.reading.holdout import hold_out\n"
         "rows = [{'text': f't{i}', 'label': f'c{i % 30}', 'group': f'g{i // 2}'} for i in range(100)]\n"
         "print(hold_out(rows, fraction=0.2, seed=3)[1])"
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reading
 import tiny
 import torch
 from sklearn import metrics
@@ -17,9 +18,6 @@ from task_samples.multilabel import rows
 import finetune
 from evaluators.multilabel import MultilabelEvaluator, best_threshold
 from finetune.cli import main
-from finetune.settings import RunSettings
-from finetune.tasks.multilabel import Multilabel
-from finetune.tasks.sample import Sample
 from heads import ClassificationHead
 from heads.multilabel import MultilabelHead
 
@@ -74,19 +72,18 @@ FORMS = {  # the file, a row's cells, options, and whether the task is beyond do
 def test_each_form_gives_the_same_rows_in_training_and_later(form):
     name, cells, options, is_sure = FORMS[form]
     path = write(Path(name), cells)
-    settings = RunSettings(train=path, **options)
-    found, known = Multilabel.read(path, settings, {}, labelled=True)
+    found, known = reading.read("multilabel", path, **options)
     assert [{"text": row["text"], "labels": row["labels"]} for row in found] == ROWS
-    assert Multilabel.read(path, RunSettings(), json.loads(json.dumps(known)), labelled=True)[0] == found
-    assert len(Multilabel.read(path, RunSettings(), known, labelled=False)[0]) == len(ROWS)
-    assert bool(Multilabel.recognise(Sample(settings))) == is_sure
+    assert reading.read("multilabel", path, json.loads(json.dumps(known)))[0] == found
+    assert len(reading.inputs("multilabel", path, known)) == len(ROWS)
+    assert reading.is_claimed("multilabel", path, **options) == is_sure
 
 
 def test_columns_are_matched_by_name_and_without_a_header_by_order():
-    expected, known = Multilabel.read(write(Path("a.csv"), flags), RunSettings(), {}, labelled=True)
+    expected, known = reading.read("multilabel", write(Path("a.csv"), flags))
     turned = write(Path("turned.csv"), lambda x: dict(reversed(flags(x).items())))
     for path in (turned, write(Path("bare.csv"), flags, header=False)):
-        found = Multilabel.read(path, RunSettings(), known, labelled=True)[0]
+        found = reading.read("multilabel", path, known)[0]
         assert [row["labels"] for row in found] == [row["labels"] for row in expected]
 
 
@@ -102,7 +99,7 @@ def test_columns_are_matched_by_name_and_without_a_header_by_order():
     ],
 )
 def test_other_files_are_not_claimed(cells):
-    assert Multilabel.recognise(Sample(RunSettings(train=write(Path("a.jsonl"), cells)))) is None
+    assert not reading.is_claimed("multilabel", write(Path("a.jsonl"), cells))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import reading
 import tiny
 import torch
 import transformers
@@ -20,9 +21,9 @@ from evaluators.qa import QAEvaluator
 from finetune.cli import main
 from finetune.data.batching import Batcher
 from finetune.errors import FinetuneError
-from finetune.settings import ReadingSettings, RunSettings
+from finetune.reading.tasks import READERS
+from finetune.settings import RunSettings
 from finetune.tasks.qa import QuestionAnswering
-from finetune.tasks.sample import Sample
 from heads.layout import padded_view
 from heads.span import SpanHead
 
@@ -86,7 +87,7 @@ def gold_logits(task, batch):
 
 def read(path, text, **options):
     path.write_text(text, encoding="utf-8")
-    return QuestionAnswering.read(str(path), ReadingSettings(**options), {}, labelled=True)[0]
+    return reading.read("qa", path, **options)[0]
 
 
 def squad(rows):
@@ -293,27 +294,21 @@ def test_every_file_form_is_recognised_and_read_alike(tmp_path, name):
         ("Who?", "Ada, 1843", [{"text": "Ada", "answer_start": 0}]),
         ("Why?", "Ada, 1843", []),
     ]
-    assert QuestionAnswering.recognise(Sample(RunSettings(train=str(tmp_path / name))))
+    assert reading.is_claimed("qa", tmp_path / name)
 
 
 def test_other_columns_can_be_named_and_yes_or_no_is_not_claimed(tmp_path):
     [row] = read(tmp_path / "a.csv", "c,q,a\nsee [1] now,Which?,[1]\n", text_column=("q", "c"), label_column="a")
     assert row["question"] == "Which?" and row["answers"][0]["text"] == "[1]"
     (tmp_path / "b.csv").write_text("question,context,answer\nIs it?,It is an answer_start.,yes\n")
-    assert not any(QuestionAnswering.recognise(Sample(RunSettings(train=str(tmp_path / n)))) for n in ("b.csv", "none"))
+    assert not reading.is_claimed("qa", tmp_path / "b.csv")
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.json", FILES["squad.json"][:-20], "line 1: not valid JSON.*in full"),
-        (
-            "a.json",
-            FILES["squad.json"].replace("Why?", " "),
-            "article 1, paragraph 2, question 1: the question is empty",
-        ),
         ("a.json", '{"data": [{"paragraphs": [{"context": "x"}]}]}', "paragraph 1: 'qas' is not a list"),
-        ("a.jsonl", FILES["lines.jsonl"] + '\n{"question": "a", "context": "b"}', "line 3: 'answers' is missing"),
         ("a.jsonl", FILES["lines.jsonl"].replace("[0]", "[0, 1]"), "line 1: there are 1 answer texts but 2 offsets"),
         ("a.tsv", FILES["plain.tsv"].replace("0.0", "x"), "line 2: the answer_start 'x'"),
         ("a.csv", "question,context,answers\na,b,{'text'\n", "line 2: cannot read the answers"),
@@ -325,11 +320,23 @@ def test_bad_files_name_the_place(tmp_path, name, text, message):
         read(tmp_path / name, text)
 
 
+@pytest.mark.parametrize(
+    ("text", "count", "place"),
+    [
+        (FILES["squad.json"].replace("Why?", " "), 1, "article 1, paragraph 2, question 1"),
+        (FILES["lines.jsonl"] + '\n{"question": "a", "context": "b"}', 2, "line 3"),
+    ],
+)
+def test_an_incomplete_question_is_skipped_with_its_place(tmp_path, caplog, text, count, place):
+    assert len(read(tmp_path / "a.json", text)) == count
+    assert "skipped 1 row" in caplog.text and f"({place})" in caplog.text
+
+
 def test_the_hold_out_goes_by_article_or_else_by_context():
     rows = [{"context": f"c{i // 2}", "group": f"article {i // 20}"} for i in range(100)]
-    kept, held = QuestionAnswering.hold_out(rows, 0.1, 0)
+    kept, held = READERS["qa"].hold_out(rows, 0.1, 0)
     assert len(held) == 20 and {row["group"] for row in kept}.isdisjoint(row["group"] for row in held)
-    kept, held = QuestionAnswering.hold_out(rows[:20], 0.2, 0)
+    kept, held = READERS["qa"].hold_out(rows[:20], 0.2, 0)
     assert len(held) == 4 and {row["context"] for row in kept}.isdisjoint(row["context"] for row in held)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reading
 import tiny
 import torch
 import transformers
@@ -20,9 +21,9 @@ from evaluators.ranking import RankingEvaluator
 from finetune.cli import main
 from finetune.data.batching import Batcher
 from finetune.errors import FinetuneError
-from finetune.settings import ReadingSettings, RunSettings
+from finetune.reading.tasks import READERS
+from finetune.settings import RunSettings
 from finetune.tasks.ranking import Ranking, ranking_model
-from finetune.tasks.sample import Sample
 from heads.layout import padded_view
 from heads.ranking import LOSSES, RankingHead
 
@@ -50,7 +51,7 @@ def scores_of(model, row):
 
 
 def read(path, labelled=True, **options):
-    return Ranking.read(str(path), ReadingSettings.of(options), {}, labelled)[0]
+    return reading.read("ranking", path, **options)[0] if labelled else reading.inputs("ranking", path, **options)
 
 
 def test_scores_equal_scikit_learn():
@@ -126,7 +127,7 @@ def test_a_large_group_is_scored_in_full_a_few_at_a_time(tmp_path):
 def test_a_query_stays_on_one_side_even_if_its_rows_are_scattered(tmp_path):
     table = candidates(20)
     random.Random(0).shuffle(table)
-    kept, held = Ranking.hold_out(read(tiny.write_csv(tmp_path / "train.csv", table)), 0.25, seed=0)
+    kept, held = READERS["ranking"].hold_out(read(tiny.write_csv(tmp_path / "train.csv", table)), 0.25, seed=0)
     assert len(held) == 5 and len({row["query"] for row in kept + held}) == len(kept + held) == 20
     assert sum(len(row["labels"]) for row in kept + held) == len(table)
 
@@ -167,7 +168,7 @@ def test_a_file_is_learnt_and_the_run_keeps_its_head_as_a_model(pretrained, tmp_
 def test_listed_candidates_are_recognised_and_read(row, tmp_path):
     path = tmp_path / "train.jsonl"
     path.write_text(json.dumps(row) + "\n")
-    assert Ranking.recognise(Sample(RunSettings(train=str(path))))
+    assert reading.is_claimed("ranking", path)
     assert [(each["candidates"], each["labels"]) for each in read(path)] == [(["dog", "red", "one"], [1, 0, 0])]
     assert [each["text_pair"] for each in read(path, labelled=False)] == ["dog", "red", "one"]
 
@@ -176,7 +177,7 @@ def test_the_repeating_text_is_the_query_but_such_a_file_is_not_claimed(tmp_path
     table = [{"atext": row["candidate"], "label": row["label"], "qtext": row["query"]} for row in candidates(4)]
     path = tiny.write_csv(tmp_path / "train.csv", table)
     assert len(read(path)) == 4
-    assert Ranking.recognise(Sample(RunSettings(train=str(path)))) is None
+    assert not reading.is_claimed("ranking", path)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reading
 import tiny
 import torch
 from scipy import stats
@@ -17,9 +18,6 @@ from task_samples.regression import rows
 import finetune
 from evaluators.regression import RegressionEvaluator
 from finetune.cli import main
-from finetune.settings import RunSettings
-from finetune.tasks.regression import Regression
-from finetune.tasks.sample import Sample
 from heads import ClassificationHead
 from heads.regression import RegressionHead
 
@@ -89,12 +87,12 @@ def test_a_model_learns_pairs_alike_on_every_scale(tmp_path, capsys):
 def test_only_plain_measures_are_claimed(cells, is_claimed, tmp_path):
     table = [{"text": row["text"], **cells(i, row["label"])} for i, row in enumerate(ROWS)]
     path = tiny.write_csv(tmp_path / "train.csv", table)
-    assert bool(Regression.recognise(Sample(RunSettings(train=path)))) == is_claimed
+    assert reading.is_claimed("regression", path) == is_claimed
 
 
 def read(values, folder):
     path = tiny.write_csv(folder / "train.csv", [{"text": "the red cat", "score": value} for value in values])
-    return [row["label"] for row in Regression.read(str(path), RunSettings(), {}, labelled=True)[0]]
+    return [row["label"] for row in reading.read("regression", path)[0]]
 
 
 def test_numbers_are_read_as_written_and_an_empty_cell_is_reported(tmp_path, caplog):

@@ -20,8 +20,8 @@ from task_samples import seq2seq
 import finetune
 from evaluators.generation import GenerationEvaluator
 from finetune.cli import main
+from finetune.reading.tasks import READERS
 from finetune.tasks import task_of
-from finetune.tasks.seq2seq import Seq2Seq
 from finetune.training.runtime import Runtime
 
 END = 2
@@ -113,7 +113,7 @@ def test_references_are_grouped_over_batches_and_no_logits_are_kept(monkeypatch)
 
 def test_rows_of_one_source_stay_on_one_side():
     rows = [{"source": f"source {i % 10}", "target": f"target {i}"} for i in range(40)]
-    train, dev = Seq2Seq.hold_out(rows, 0.2, seed=0)
+    train, dev = READERS["seq2seq"].hold_out(rows, 0.2, seed=0)
     assert len(dev) == 8
     assert not {row["source"] for row in train} & {row["source"] for row in dev}
 

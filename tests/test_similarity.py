@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reading
 import tiny
 import torch
 from scipy import stats
@@ -18,8 +19,7 @@ from evaluators.similarity import RetrievalEvaluator, SimilarityEvaluator, rank_
 from finetune.cli import main
 from finetune.data.batching import Batcher
 from finetune.errors import FinetuneError
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.sample import Sample
+from finetune.settings import RunSettings
 from finetune.tasks.similarity import Similarity
 from heads.layout import padded_view
 from heads.similarity import SimilarityHead
@@ -45,7 +45,7 @@ def embed(model, text):
 
 def read(tmp_path, content, known=None, **options):
     (tmp_path / "data.csv").write_text(content)
-    return Similarity.read(str(tmp_path / "data.csv"), ReadingSettings.of(options), known or {}, labelled=True)
+    return reading.read("similarity", tmp_path / "data.csv", known, **options)
 
 
 def test_correlations_equal_scipy_and_are_nan_when_undefined():
@@ -145,7 +145,7 @@ def test_triplets_are_recognised_and_learnt(pretrained, tmp_path):
 
 def test_an_ordinary_pair_file_is_not_claimed(tmp_path):
     train = tiny.write_csv(tmp_path / "train.csv", scored_pairs(8))
-    assert Similarity.recognise(Sample(RunSettings(train=str(train)))) is None
+    assert not reading.is_claimed("similarity", train)
 
 
 def test_three_named_columns_and_an_index_that_is_no_score(tmp_path):

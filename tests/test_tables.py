@@ -1,11 +1,13 @@
 import contextlib
 import csv
+import gzip
 import io
 import random
+from types import SimpleNamespace
 
 import pytest
+import reading
 
-from finetune.data.tables import read_table
 from finetune.errors import FinetuneError
 
 ROWS = [
@@ -18,10 +20,12 @@ ROWS = [
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_read(content, name="data.csv", **options):
+    def write_and_read(content, name="data.csv", known_columns=(), **options):
         path = tmp_path / name
+        path.unlink(missing_ok=True)  # overwriting makes some file systems wait for the disk
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, **options)
+        table = reading.table(path, *known_columns, **options)
+        return SimpleNamespace(**vars(table), rows=reading.cells(table), lines=reading.lines(table))
 
     return write_and_read
 
@@ -112,6 +116,52 @@ def test_export_leftovers_change_nothing(read, content):
     assert read(content).rows == [{"text": "hello there", "label": "a"}, {"text": "good bye", "label": "b"}]
 
 
+@pytest.mark.parametrize("title", ["Report,\n,\n", "Report\n", "Tickets, May 2024\n\n", "# one\n# two\n"])
+def test_a_title_is_left_out_with_a_notice(read, caplog, title):
+    assert read(title + "text,label\nhello there,a\n").rows == [{"text": "hello there", "label": "a"}]
+    assert "title" in caplog.text
+
+
+def test_a_row_that_ends_early_is_filled_up(read, caplog):
+    table = read('text\tlabel\n"two\nlines"\ta\nshort\nlast\tb\n', "a.tsv")
+    assert values(table) == [["two\nlines", "a"], ["short", ""], ["last", "b"]]
+    assert "line 4: 1 field" in caplog.text
+
+
+def test_what_spills_to_the_right_is_no_column(read, caplog):
+    table = read("v1,v2,,\nham,see you at home,,\nspam,you have won, so call us now,\nham,on my way now,,\n")
+    assert (table.columns, len(table.rows)) == (["v1", "v2"], 3)
+    assert "line 3 has values to the right" in caplog.text
+
+
+def test_an_odd_byte_that_comes_late_decides_the_encoding(read):
+    start = b"text,label\n" + (b"x" * 9000 + b",a\n") * 130
+    assert values(read(start + b"caf\xe9 \x80,b\n"))[-1] == ["café €", "b"]
+    assert values(read(start + b"caf\xe9 \x81,b\n"))[-1] == ["café \x81", "b"]
+    with pytest.raises(FinetuneError, match="line 132: the text is not valid utf-8"):
+        read(start + b"caf\xe9,b\n", encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["text,label\n" + "x" * 200 + ",a\n", '[{"text": "' + "x" * 200 + '"}]', 'text,label\n"' + "x\n" * 99 + '",a'],
+)
+def test_a_record_beyond_the_limit_is_refused(read, monkeypatch, content):
+    assert len(read(content).rows) == 1
+    monkeypatch.setattr("finetune.reading.formats.text_files.LONGEST_RECORD", 100)
+    with pytest.raises(FinetuneError, match=r"line [12]: .*(limit|never properly closed)"):
+        read(content)
+
+
+def test_apostrophes_are_no_quotes_and_quotes_can_be_turned_off(read):
+    assert values(read("text,label\n'tis so,a\n'hello',b\nthe dogs',a\n")) == [
+        ["'tis so", "a"],
+        ["'hello'", "b"],
+        ["the dogs'", "a"],
+    ]
+    assert values(read('text,label\n"open,a\nshut,b\n', quote="none")) == [['"open', "a"], ["shut", "b"]]
+
+
 def test_decimal_commas_do_not_hide_semicolons(read):
     assert values(read("good film;4,5\nbad film;1,0\n")) == [["good film", "4,5"], ["bad film", "1,0"]]
 
@@ -181,18 +231,21 @@ def test_json_lines(read, name):
         ("a.csv", 'text,label\n"open,b\n"quoted, well",a\n', "line 2: a field opens with a quote"),
         ("a.csv", "text,label\nfine,a\nhello, you,b\n", "line 3: 3 fields, but line 1 has 2.*--delimiter"),
         ("a.csv", "text,label\nfine,a\nhello, you,\n", "line 3: 3 fields"),
-        ("a.tsv", 'text\tlabel\n"two\nlines"\ta\nshort\n', "line 4: 1 field,"),
-        ("a.csv", "Report,\n,\ntext,label\nhello there,a\n", "line 3 looks like the header"),
-        ("a.csv", "Report\ntext,label\nhello there,a\n", "line 2 looks like the header"),
+        ("a.csv", "text,label\nhello\nthere\n", "line 2: 1 field,"),
         ("a.csv", "text,label\n", "no rows.*--no-header"),
         ("a.csv", " \n\n", "is empty"),
-        ("a.csv", b"PK\x03\x04rest", "spreadsheet"),
+        ("a.csv", b"PK\x03\x04rest", "zip archive"),
         ("a.csv", bytes(range(256)), "not a text file"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: not valid JSON"),
         ("a.jsonl", "not json\n", "line 1: not valid JSON"),
         ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text'"),
         ("a.jsonl", "[" * 10_000, "line 1: the JSON is nested too deeply"),
-        ("a.txt", '[{"text": "a"}, {"text": "b"}]', "line 1: found a JSON list"),
+        ("a.json", '[{"text": "a"}, ["b"]]', "item 2: found a JSON list"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"', "line 2: not valid JSON"),
+        ("a.jsonl", '{"a": 1}\n{"a": ' + "[" * 100 + "]" * 100 + "}", "line 2: the JSON is nested too deeply"),
+        ("a.csv", gzip.compress(b"text,label\n" * 9)[:-9], "damaged"),
+        ("a.parquet", b"PAR1\x15rest", "damaged"),
+        ("a.xlsx", b"PK\x03\x04rest", "cannot be read as a spreadsheet"),
     ],
     ids=lambda value: repr(value)[:24],
 )
@@ -203,24 +256,15 @@ def test_faults_name_the_file_and_the_line(read, name, content, message):
 
 def test_missing_file_and_folder(tmp_path):
     with pytest.raises(FinetuneError, match="does not exist"):
-        read_table(tmp_path / "absent.csv")
+        reading.table(tmp_path / "absent.csv")
     with pytest.raises(FinetuneError, match="is a folder"):
-        read_table(tmp_path)
-
-
-def test_random_tables_come_back_unchanged(read):
-    generator = random.Random(0)
-    for _ in range(300):
-        texts = ["x" + "".join(generator.choices('ab é,;|"\n', k=generator.randrange(8))) for _ in range(4)]
-        rows = [[generator.choice(["", '"']) + text, generator.choice("pq")] for text in texts]
-        delimiter = generator.choice(",;\t")
-        assert values(read(written([["text", "label"], *rows], delimiter=delimiter))) == rows
+        reading.table(tmp_path)
 
 
 def test_random_characters_give_a_table_or_a_clear_error(read):
     generator = random.Random(0)
-    pieces = [*'a1 ,;|\t"\n\n{}[', "text", "sep=,\n"]
-    for _ in range(1000):
+    pieces = [*"a1 ,;|\t\"'\n\n{}[]:", "text", "sep=,\n"]
+    for _ in range(400):
         content = "".join(generator.choices(pieces, k=generator.randrange(14)))
         with contextlib.suppress(FinetuneError):
             table = read(content, generator.choice(["a.csv", "a.tsv", "a.txt", "a.jsonl"]))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import reading
 import tiny
 import torch
 import transformers
@@ -18,11 +19,12 @@ import finetune
 from evaluators.tagging import TaggingEvaluator, entities_of
 from finetune.cli import main
 from finetune.data.batching import Batcher
-from finetune.data.tagged_rows import Notices, parse_row
 from finetune.errors import FinetuneError
 from finetune.predictor import Predictor
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.sample import Sample
+from finetune.reading.notices import Notices
+from finetune.reading.tasks import READERS
+from finetune.reading.tasks.tagged_rows import parse_row
+from finetune.settings import RunSettings
 from finetune.tasks.tag_schemes import in_scheme, scheme_in
 from finetune.tasks.tagging import Tagging
 from finetune.tasks.token_windows import best_parts, cut_windows
@@ -68,7 +70,8 @@ def read(tmp_path, content, name="data.txt", labelled=True, **options):
     if not isinstance(content, str):
         content = "\n".join(map(json.dumps, content))
     (tmp_path / name).write_text(content, encoding="utf-8")
-    return Tagging.read(str(tmp_path / name), ReadingSettings(**options), {}, labelled)[0]
+    path = tmp_path / name
+    return reading.read("tagging", path, **options)[0] if labelled else reading.inputs("tagging", path, **options)
 
 
 @pytest.fixture
@@ -108,7 +111,7 @@ def test_entity_scores_equal_seqevals_also_on_ill_formed_tags(prefixes):
 )
 def test_schemes_are_told_apart_and_converted(scheme, written):
     tags = written.split()
-    assert scheme_in([parse_row({"words": tags, "tags": tags}, 1, True, Notices())]) == scheme
+    assert scheme_in(lambda: [parse_row({"words": tags, "tags": tags}, 1, True, Notices())]) == scheme
     assert entities_of(tags) == [("A", 0, 3), ("A", 3, 4), ("B", 4, 5), ("B", 6, 7)]
     assert in_scheme(["B-A", "I-A", "I-A", "B-A", "I-B", "O", "I-B"], scheme) == tags
 
@@ -309,7 +312,7 @@ def test_files_to_predict_may_hold_texts_or_bare_words(tmp_path):
 
 def test_the_hold_out_keeps_documents_whole(tmp_path):
     rows = read(tmp_path, "".join(f"-DOCSTART- O\n\na{i} O\n\nb{i} B-X\n\n" for i in range(12)))
-    kept, held = ({row["words"][0][1:] for row in part} for part in Tagging.hold_out(rows, 0.25, 0))
+    kept, held = ({row["words"][0][1:] for row in part} for part in READERS["tagging"].hold_out(rows, 0.25, 0))
     assert held and not kept & held
 
 
@@ -323,14 +326,15 @@ def test_the_hold_out_keeps_documents_whole(tmp_path):
         ("a O\nb O\n", "two or more"),
         ([{"words": ["a", "b"], "tags": ["O"]}], "line 1: 2 words, but 1 tags"),
         ([{"words": ["a"], "classes": ["O"]}], "--label-column"),
-        ([{"text": "a", "spans": []}, {"text": "b"}], "line 2: 'spans' is missing"),
+        ("O a\nB-X b\nO c\n", "Column 1 .* holds tags.*--text-column"),
         ([{"text": "ab", "spans": [[1, 3, "X"]]}], "line 1: the span 1:3"),
         ([{"text": "a b", "spans": [{"start": 0, "end": 1, "label": "X", "text": "b"}]}], "holds 'a', not 'b'"),
     ],
 )
 def test_bad_files_are_refused_with_their_line(tmp_path, content, message):
     with pytest.raises(FinetuneError, match=message):
-        Tagging.build(RunSettings(), read(tmp_path, content))
+        read(tmp_path, content)
+        Tagging.build(RunSettings(), reading.checked("tagging", tmp_path / "data.txt"))
 
 
 @pytest.mark.parametrize(
@@ -351,7 +355,7 @@ def test_bad_files_are_refused_with_their_line(tmp_path, content, message):
 )
 def test_only_files_that_leave_no_doubt_are_claimed(tmp_path, content, claimed):
     (tmp_path / "data").write_text(content)
-    assert bool(Tagging.recognise(Sample(RunSettings(train=tmp_path / "data")))) == claimed
+    assert reading.is_claimed("tagging", tmp_path / "data") == claimed
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""From files and data sets to batches."""
+"""From examples and data sets to batches, in order."""

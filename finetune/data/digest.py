@@ -9,17 +9,31 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 
+class Digest:
+    """For items that come in parts."""
+
+    def __init__(self) -> None:
+        self._hasher = hashlib.blake2b(digest_size=8)
+        self._encoder = json.JSONEncoder(default=plain, skipkeys=True)
+
+    def add(self, items: Iterable[Any]) -> None:
+        for item in items:
+            # The order of a row's fields can follow a set's, which differs between processes.
+            fields = sorted(item.items(), key=lambda field: str(field[0])) if isinstance(item, Mapping) else item
+            self._hasher.update(self._encoder.encode(fields).encode())
+
+    def __str__(self) -> str:
+        return self._hasher.hexdigest()
+
+
 def digest(items: Iterable[Any]) -> str:
-    hasher = hashlib.blake2b(digest_size=8)
-    encoder = json.JSONEncoder(default=_plain, skipkeys=True)
-    for item in items:
-        # The order of a row's fields can follow a set's, which differs between processes.
-        fields = sorted(item.items(), key=lambda field: str(field[0])) if isinstance(item, Mapping) else item
-        hasher.update(encoder.encode(fields).encode())
-    return hasher.hexdigest()
+    whole = Digest()
+    whole.add(items)
+    return str(whole)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """What stands for a value that JSON cannot hold."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

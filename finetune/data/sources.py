@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -21,26 +22,41 @@ logger = logging.getLogger("finetune")
 _FINGERPRINTED_ROWS = 2048
 
 
+@dataclass(frozen=True)
+class EncodedExamples:
+    """Training examples that are too many to hold or to pass over, with what one pass found."""
+
+    examples: Sequence[Any]
+    digest: str
+    truncated: int
+
+
 class IndexedSource(Source):
     """Data with a length and random access. A list is encoded once; other data as it is drawn."""
 
     length: int
 
     def __init__(self, data: Any, batcher: Batcher, seed: int, shuffle: bool) -> None:
-        self.length = len(data)
-        self._data, self._seed, self._shuffle = data, seed, shuffle
-        self._start = Position()
-        self.holds_batches = is_whole_batch(self._item(0, 0))
-        if isinstance(data, list | tuple) and not self.holds_batches:
-            self._data, self.is_encoded = batcher.encode(data), True
-            self.length = len(self._data)
-            if not self.length:
-                raise FinetuneError("No training row has anything to learn from. Check the rows and --max-length.")
-            report_truncation(count_truncated(self._data), self.length, "training")
+        self._seed, self._shuffle, self._start = seed, shuffle, Position()
+        self._digest: str | None = None
+        if isinstance(data, EncodedExamples):
+            self._data, self._digest, truncated = data.examples, data.digest, data.truncated
+            self.is_encoded, self.holds_batches = True, False
+        else:
+            self._data, truncated = data, 0
+            self.holds_batches = is_whole_batch(self._item(0, 0))
+            if isinstance(data, list | tuple) and not self.holds_batches:
+                self._data, self.is_encoded = batcher.encode(data), True
+                truncated = count_truncated(self._data)
+        self.length = len(self._data)
+        if not self.length:
+            raise FinetuneError("No training row has anything to learn from. Check the rows and --max-length.")
+        report_truncation(truncated, self.length, "training")
 
     def fingerprint(self) -> str:
         stride = 1 if self.is_encoded else -(-self.length // _FINGERPRINTED_ROWS)
-        return f"{self.length} rows, digest {digest(self._item(0, i) for i in range(0, self.length, stride))}"
+        found = self._digest or digest(self._item(0, i) for i in range(0, self.length, stride))
+        return f"{self.length} rows, digest {found}"
 
     def seek(self, position: Position, allow_changes: bool = False) -> None:
         self._start = position
@@ -59,12 +75,14 @@ class IndexedSource(Source):
         return [self._item(draw.epoch, draw.ids[slot]) for slot in slots]
 
     def _item(self, epoch: int, index: int) -> Any:
-        if not isinstance(self._data, list | tuple):  # it may transform its rows at random
+        if not (self.is_encoded or isinstance(self._data, list | tuple)):  # it may transform its rows at random
             seed_host(self._seed, "item", epoch, index)
         return self._data[index]
 
 
 def open_source(data: Any, batcher: Batcher, seed: int, shuffle: bool) -> Source:
+    if isinstance(data, EncodedExamples):
+        return IndexedSource(data, batcher, seed, shuffle)
     _check_kind(data, "training")
     if _is_indexed(data):
         return IndexedSource(data, batcher, seed, shuffle)

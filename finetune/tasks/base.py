@@ -12,20 +12,17 @@ from torch import Tensor
 from evaluators import Evaluator, LossEvaluator
 from evaluators.functions import as_evaluator
 from finetune.data.batching import MicroBatch
-from finetune.data.holdout import hold_out
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.sample import Sample
+from finetune.reading.storage import Rows
+from finetune.settings import RunSettings
 from finetune.training.callbacks import Callback
 from finetune.training.defaults import Rules
 from finetune.training.inference import Decode
 from finetune.training.scoring import Pairs, by_prefix
 from heads import EmptyHeads
 from heads.layout import find_labels
-
-Rows = list[dict[str, Any]]
 
 
 class Task:
@@ -117,7 +114,7 @@ class Task:
 
 
 class FileTask(Task, ABC):
-    """A task that `finetune train` can run from a file."""
+    """A task that `finetune train` can run from a file, which the `Reader` of the same name reads."""
 
     name: ClassVar[str]
 
@@ -130,30 +127,12 @@ class FileTask(Task, ABC):
         """Whether a model that was built from parts is one for this task."""
 
     @classmethod
-    def recognise(cls, sample: Sample) -> str | None:
-        """What in the training file leaves no doubt that it is for this task, such as "its labels are lists"."""
-        return None
-
-    @classmethod
-    @abstractmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        """The rows of a file, and what was decided about it. `known` is what was decided for the training file."""
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        """What the hold-out goes by: a `label` to stratify; `text`, `text_pair` and `group` to keep together."""
-        return dict(row)
-
-    @classmethod
-    def hold_out(cls, rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
-        keys = [cls.split_key(row) | {"row": row} for row in rows]
-        kept, held = hold_out(keys, fraction=fraction, seed=seed)
-        return [key["row"] for key in kept], [key["row"] for key in held]
-
-    @classmethod
     @abstractmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
-        """The default model for these rows: those of the training file, before any hold-out."""
+        """The default model for these rows: those of the training file, before any hold-out.
+
+        They may be too many to hold, so take passes over them and keep little.
+        """
 
 
 def texts_of(item: Any, counts: Sequence[int]) -> list[str]:

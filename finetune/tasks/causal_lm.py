@@ -7,23 +7,21 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from finetune.data.language_columns import holds_chats
-from finetune.data.language_files import read_language_file
 from finetune.errors import FinetuneError
 from finetune.model.chats import ChatTemplate
 from finetune.model.generation import generate
 from finetune.model.sequential import Model
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import Rows, texts_of
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.language import row_of_prompt
+from finetune.settings import RunSettings
+from finetune.tasks.base import texts_of
 from finetune.tasks.language import (
     Example,
+    Ids,
     LanguageTask,
     even_parts,
-    has_written_targets,
-    is_running_text,
     is_tokenized,
 )
-from finetune.tasks.sample import Sample
 from finetune.training.callbacks import Callback, Run
 from finetune.training.defaults import Rules
 from finetune.training.inference import evaluating
@@ -43,43 +41,6 @@ class CausalLM(LanguageTask):
     row_keys = "a 'text', a 'prompt' and a 'completion', 'messages'"
 
     @classmethod
-    def reason_for(cls, sample: Sample) -> str | None:
-        table, settings = sample.table, sample.settings
-        if table is not None and not settings.label_column and table.columns == ["text"]:
-            is_plain = sample.path.lower().endswith(".jsonl")  # in a CSV, one column may mean a wrong delimiter
-        else:
-            is_plain = is_running_text(sample)
-        if is_plain:
-            return "the file is plain text and the model is a decoder" if sample.architecture == "decoder" else None
-        has_chats = table is not None and "messages" in table.columns and holds_chats(table, "messages")
-        if has_chats and not settings.label_column and settings.text_column in (None, ("messages",)):
-            return "its rows are chats"
-        is_clear = has_written_targets(sample) and sample.architecture == "decoder"
-        return "its targets are texts and the model is a decoder" if is_clear else None
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        rows, decided = read_language_file(path, settings, known, labelled, with_target=None)
-        form = (decided if labelled or not known else known)["form"]
-        for row in rows:
-            if "source" in row:
-                row.update(_row_of(row.pop("source"), form))
-            if "target" in row:
-                row["completion"] = row.pop("target")
-        return rows, decided
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The answers to one prompt, or to one opening of a chat, stay together."""
-        messages = row.get("messages")
-        if isinstance(messages, list):
-            asked = (
-                place for place, each in enumerate(messages) if isinstance(each, dict) and each.get("role") == "user"
-            )
-            messages = messages[: next(asked, len(messages)) + 2]
-        return {"text": row.get("prompt") or row.get("text") or str(messages), "group": row.get("group")}
-
-    @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         model = cls.load_model(settings, _BLOCK_LENGTH if "text" in rows[0] else _ANSWERED_LENGTH)
         model.metadata["max_new_tokens"] = settings.max_new_tokens
@@ -90,34 +51,46 @@ class CausalLM(LanguageTask):
         # Every token is a target, so a small batch holds many, and a few passes are enough to overfit.
         return Rules(head_lr=None, batch_size=8, wanted_steps=1000, fewest_epochs=2, most_epochs=4)
 
-    def examples_of(self, row: Mapping[str, Any]) -> list[Example]:
+    def texts_to_learn(self, row: Mapping[str, Any]) -> list[str]:
+        """A plain text; or for each answer its prompt, both together, and the answer alone."""
         if row.get("messages") is not None:
-            return self._chat_examples(row)
-        if row.get("prompt") is None:
-            return self._blocks(self.text_in(row, "text"))
-        prompt = self.text_in(row, "prompt")
-        context, examples = self._opened(prompt), []
-        for completion in self.texts_in(row, "completion"):
+            turns = self._template.turns(row["messages"], row.get("tools"))
+        elif row.get("prompt") is None:
+            return [self.text_in(row, "text")]
+        else:
+            prompt = self.text_in(row, "prompt")
             # The model learns to write the space itself, so a prompt needs nothing added when it is in use.
-            gap = " " if prompt[-1:].strip() and completion[:1].strip() else ""
-            examples.append(self._answered(context, [*self._following(prompt, gap + completion), self.ends[0]]))
-        return examples
+            gap = " " if prompt[-1:].strip() else ""
+            turns = [(prompt, (gap if text[:1].strip() else "") + text) for text in self.texts_in(row, "completion")]
+        return [text for prompt, answer in turns for text in (prompt, prompt + answer, answer)]
+
+    def examples_of(self, row: Mapping[str, Any], ids: list[Ids]) -> list[Example]:
+        if len(ids) == 1:
+            return self._blocks(ids[0])
+        turns = [(ids[place], _following(*ids[place : place + 3])) for place in range(0, len(ids), 3)]
+        if row.get("messages") is not None:
+            return self._chat_examples(turns)
+        return [self._answered(self._opened(prompt), [*answer, self.ends[0]]) for prompt, answer in turns]
 
     def as_row(self, item: Any) -> Any:
         if isinstance(item, Mapping):
             return super().as_row(item)
         if isinstance(item, list) and item and isinstance(item[0], Mapping):
             return {"messages": item}
-        return _row_of(texts_of(item, [1])[0], self.model.metadata.get("columns", {}).get("form", "text"))
+        return row_of_prompt(texts_of(item, [1])[0], self.model.metadata.get("columns", {}).get("form", "text"))
 
-    def input_of(self, row: Mapping[str, Any], **options: Any) -> Example:
+    def input_text(self, row: Mapping[str, Any]) -> str:
+        if row.get("messages") is not None:
+            return self._template.prompt(row["messages"], row.get("tools"))
+        return self.text_in(row, "prompt", "text")
+
+    def input_of(self, row: Mapping[str, Any], ids: Ids, **options: Any) -> Example:
         new_tokens = self.new_tokens(options, _NEW_TOKENS)
         room = min(self.max_length, self.positions - new_tokens) if self.positions else self.max_length
         if row.get("messages") is not None:
-            ids, form = self.ids(self._template.prompt(row["messages"], row.get("tools"))), "chat"
+            form = "chat"
         else:
-            ids = self._opened(self.text_in(row, "prompt", "text"))
-            form = "text" if row.get("prompt") is None else "pairs"
+            ids, form = self._opened(ids), "text" if row.get("prompt") is None else "pairs"
         kept = _shortened(ids, room, len(self.frame[0]) if form == "text" else room // 2)
         return {"input_ids": kept, "truncated": len(kept) < len(ids), "for_decoding": {"form": form}}
 
@@ -148,9 +121,9 @@ class CausalLM(LanguageTask):
             return []
         return [SampleGenerations(self, examples, options)] if examples else []
 
-    def _blocks(self, text: str) -> list[Example]:
+    def _blocks(self, ids: Ids) -> list[Example]:
         """Each block starts with the last token of the one before, so that every token is a target once."""
-        if not (ids := self.ids(text)):
+        if not ids:
             return []
         start = self.frame[0]
         ids = [*start, *ids, self.ends[0]]
@@ -161,11 +134,11 @@ class CausalLM(LanguageTask):
             examples.append(self._answered([*start, ids[begin - 1]] if part.start else ids[:first], ids[begin:end]))
         return examples
 
-    def _chat_examples(self, row: Mapping[str, Any]) -> list[Example]:
+    def _chat_examples(self, turns: list[tuple[Ids, Ids]]) -> list[Example]:
         """One example, unless the chat is too long or the template writes past turns differently from the last."""
         examples: list[Example] = []
-        for prompt, answer in self._template.turns(row["messages"], row.get("tools")):
-            example = self._answered(self.ids(prompt), [*self._following(prompt, answer), self._end_of_turn])
+        for prompt, answer in turns:
+            example = self._answered(prompt, [*answer, self._end_of_turn])
             if examples and not (example["truncated"] or examples[-1]["truncated"]):
                 earlier = examples[-1]["input_ids"]
                 if example["input_ids"][: len(earlier)] == earlier:
@@ -182,15 +155,10 @@ class CausalLM(LanguageTask):
         labels = [IGNORED_LABEL] * len(context) + answer
         return {"input_ids": context + answer, "labels": labels, "truncated": length > self.max_length}
 
-    def _opened(self, text: str) -> list[int]:
+    def _opened(self, ids: Ids) -> Ids:
         """With the tokenizer's start token. A model needs something to go on from, even for an empty text."""
         start = self.tokenizer.bos_token_id
-        return self.frame[0] + self.ids(text) or [self.ends[0] if start is None else start]
-
-    def _following(self, prompt: str, text: str) -> list[int]:
-        """The tokens of a text as they are after the prompt, unless one would span the two."""
-        before, whole = self.ids(prompt), self.ids(prompt + text)
-        return whole[len(before) :] if whole[: len(before)] == before else self.ids(text)
+        return self.frame[0] + ids or [self.ends[0] if start is None else start]
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -218,10 +186,9 @@ class SampleGenerations(Callback):
             logger.info("Sample at step %d: %r -> %r", run.step, shown, record["text"])
 
 
-def _row_of(text: str, form: str) -> dict[str, Any]:
-    if form == "chat":
-        return {"messages": [{"role": "user", "content": text}]}
-    return {"prompt" if form == "pairs" else "text": text}
+def _following(prompt: Ids, whole: Ids, alone: Ids) -> Ids:
+    """The tokens of an answer as they are after the prompt, unless one would span the two."""
+    return whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
 
 
 def _with_opening_only(row: Mapping[str, Any]) -> Mapping[str, Any]:

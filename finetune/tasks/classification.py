@@ -3,49 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from evaluators import ClassificationEvaluator, Evaluator
 from finetune.data.batching import MicroBatch
-from finetune.data.columns import Columns, labelled_rows
-from finetune.data.label_names import name_of
-from finetune.data.tables import Table
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import Rows
-from finetune.tasks.pooled import FindColumns, PooledTask, label_names, ranked_details
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.label_names import label_names
+from finetune.settings import RunSettings
+from finetune.tasks.pooled import PooledTask, ranked_details
 from heads import ClassificationHead
 
 
 class Classification(PooledTask):
     name = "classification"
     options = (*PooledTask.options, "class_weights", "label_smoothing")
-    label_options = ("label_names",)
     head_class = ClassificationHead
-
-    @classmethod
-    def read_labelled(
-        cls, table: Table, find: FindColumns, settings: ReadingSettings, known: Mapping[str, Any]
-    ) -> tuple[Rows, Columns, dict[str, Any]]:
-        columns, names = find(table), label_names(settings, known)
-        rows = labelled_rows(table, columns)
-        for row in rows:
-            try:
-                row["label"] = name_of(row["label"], names)
-            except ValueError as error:
-                raise FinetuneError(f"{table.path}, line {row['line']}: {error}.") from None
-        return rows, columns, {"label_names": names} if names else {}
 
     @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         counts = Counter(row["label"] for row in rows)
-        if len(counts) < 2:
-            raise FinetuneError(
-                f"Every row of {settings.train} has the label {next(iter(counts))!r}. "
-                "A classifier needs two or more; check --label-column."
-            )
         labels = label_names(settings, {}) or sorted(counts)
         balanced = [len(rows) / (len(counts) * counts[label]) if label in counts else 1.0 for label in labels]
         return cls.assemble(

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar
 
 from evaluators import Evaluator
 from evaluators.perplexity import PerplexityEvaluator
 from finetune.data.batching import MicroBatch
-from finetune.data.language_columns import choose_columns, holds_free_text
-from finetune.data.language_files import holds_lines
 from finetune.errors import FinetuneError
 from finetune.model import own_head
 from finetune.model.generation import end_tokens
 from finetune.model.pretrained import load_language_model
 from finetune.model.sequential import Model
+from finetune.model.tokenization import tokenizer_lock
 from finetune.model.upstream import Upstream, pretrained_location
+from finetune.reading.notices import noticing
 from finetune.settings import RunSettings
 from finetune.tasks.base import FileTask
-from finetune.tasks.sample import Sample
 from finetune.training.defaults import Rules
 from heads import EmptyHeads
 
-logger = logging.getLogger("finetune")
-
 Example = dict[str, Any]
+Ids = list[int]
+
+_CHUNK = 256
 
 # JSON can hold half of an emoji, which tokenizers refuse.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -53,17 +53,6 @@ class LanguageTask(FileTask):
         )
 
     @classmethod
-    def recognise(cls, sample: Sample) -> str | None:
-        try:
-            return cls.reason_for(sample)
-        except FinetuneError:  # whichever task is chosen reports it
-            return None
-
-    @classmethod
-    @abstractmethod
-    def reason_for(cls, sample: Sample) -> str | None: ...
-
-    @classmethod
     def load_model(cls, settings: RunSettings, longest: int) -> Model:
         """Logits take length x vocabulary numbers, so without --max-length a sequence is at most `longest`."""
         location = pretrained_location(str(settings.model))
@@ -84,34 +73,45 @@ class LanguageTask(FileTask):
 
     def encode(self, rows: Sequence[Any]) -> list[Any]:
         examples: list[Any] = []
-        barren = []
-        for row in rows:
-            made = super().encode([row]) if is_tokenized(row) else self._naming_faults(self.examples_of, row)
-            examples += made
-            if not made:
-                barren.append(row)
-        if barren:
-            logger.warning("%s has no token to predict and is skipped (%d in all).", _origin(barren[0]), len(barren))
+        with noticing(len(rows)) as notices:
+            for row, ids in self._with_ids(rows, self.texts_to_learn, self.ids_to_learn):
+                made = super().encode([row]) if ids is None else self.examples_of(row, ids)
+                examples += made
+                if not made:
+                    notices.add(
+                        "has no token to predict and is skipped", _origin(row), "{first} {fault} ({count} in all)."
+                    )
         return examples
 
     def encode_inputs(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
         examples = []
-        for row in map(self.as_row, inputs):
-            if is_tokenized(row):
-                examples += super().encode([row])
-            else:
-                examples.append(self._naming_faults(self.input_of, row, **options))
+        for row, ids in self._with_ids(
+            list(map(self.as_row, inputs)), lambda row: [self.input_text(row)], self._grouped_ids
+        ):
+            examples += super().encode([row]) if ids is None else [self.input_of(row, ids[0], **options)]
         return examples
 
     def predict_batch(self, batch: MicroBatch, **options: Any) -> list[Any] | None:
         return self.records_of(examples, **options) if (examples := own_examples(batch)) else None
 
-    @abstractmethod
-    def examples_of(self, row: Mapping[str, Any]) -> list[Example]:
-        """For training and scoring. A ValueError says what is wrong with the row."""
+    def texts_to_learn(self, row: Mapping[str, Any]) -> list[str]:
+        """All whose ids `examples_of` needs. A ValueError says what is wrong with the row."""
+        return [self.input_text(row)]
+
+    def ids_to_learn(self, texts: list[list[str]]) -> list[list[Ids]]:
+        """For the `texts_to_learn` of several rows."""
+        return self._grouped_ids(texts)
 
     @abstractmethod
-    def input_of(self, row: Mapping[str, Any], **options: Any) -> Example: ...
+    def examples_of(self, row: Mapping[str, Any], ids: list[Ids]) -> list[Example]:
+        """For training and scoring."""
+
+    @abstractmethod
+    def input_text(self, row: Mapping[str, Any]) -> str:
+        """What a prediction starts from. A ValueError says what is wrong with the row."""
+
+    @abstractmethod
+    def input_of(self, row: Mapping[str, Any], ids: Ids, **options: Any) -> Example: ...
 
     @abstractmethod
     def records_of(self, examples: Sequence[Example], **options: Any) -> list[Any]: ...
@@ -147,9 +147,10 @@ class LanguageTask(FileTask):
             raise FinetuneError("This model has no end token, so it cannot learn to stop. Set tokenizer.eos_token.")
         return found
 
-    def ids(self, text: str) -> list[int]:
+    def ids_of(self, texts: Sequence[str]) -> list[Ids]:
         """Without special tokens, and never cut."""
-        return self.tokenizer(encodable(text), add_special_tokens=False, verbose=False)["input_ids"]
+        with tokenizer_lock():
+            return self.tokenizer(list(map(encodable, texts)), add_special_tokens=False, verbose=False)["input_ids"]
 
     def decoded(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -180,13 +181,23 @@ class LanguageTask(FileTask):
             raise FinetuneError(f"--max-new-tokens (max_new_tokens=) must be a number {bounds}, not {wanted!r}.")
         return wanted
 
-    def _naming_faults(self, make: Any, row: Mapping[str, Any], **options: Any) -> Any:
-        try:
-            return make(row, **options)
-        except FinetuneError:
-            raise
-        except ValueError as error:
-            raise FinetuneError(f"{_origin(row)}: {error}.") from None
+    def _grouped_ids(self, texts: list[list[str]]) -> list[list[Ids]]:
+        distinct = list(dict.fromkeys(text for group in texts for text in group))
+        ids = dict(zip(distinct, self.ids_of(distinct), strict=True))
+        return [[ids[text] for text in group] for group in texts]
+
+    def _with_ids(
+        self,
+        rows: Sequence[Any],
+        texts_of: Callable[[Any], list[str]],
+        tokenize: Callable[[list[list[str]]], list[list[Ids]]],
+    ) -> Iterator[tuple[Any, list[Ids] | None]]:
+        """Each row with the ids of its texts, found for many rows at once; None for a row that came tokenized."""
+        remaining = iter(rows)
+        while chunk := list(islice(remaining, _CHUNK)):
+            texts = [_naming_faults(texts_of, row) for row in chunk if not is_tokenized(row)]
+            ids = iter(tokenize(texts) if texts else ())
+            yield from ((row, None if is_tokenized(row) else next(ids)) for row in chunk)
 
 
 def is_tokenized(row: Any) -> bool:
@@ -219,27 +230,11 @@ def even_parts(length: int, longest: int) -> list[slice]:
     return [slice(length * part // count, length * (part + 1) // count) for part in range(count)]
 
 
-def is_running_text(sample: Sample) -> bool:
-    """Whether the file is lines of prose, with nothing that could be a label."""
-    if not holds_lines(sample.path, sample.settings, {}) or "\t" in sample.text or "__label__" in sample.text:
-        return False
-    table = sample.table
-    if table is None or len(table.columns) > 1:
-        return False
-    lines = [line for line in sample.text[:100_000].split("\n") if line.strip()]
-    return sum(len(line.split()) for line in lines) >= 6 * len(lines) and holds_free_text(table, table.columns[0])
-
-
-def has_written_targets(sample: Sample) -> bool:
-    """Whether the file pairs texts with texts to write, and has no column that could be a label."""
-    table = sample.table
-    if table is None or len(table.columns) < 2:
-        return False
-    target = choose_columns(table, sample.settings, {}, with_target=True).target
-    has_labels = any(name != target and name.casefold() in ("label", "labels", "score") for name in table.columns)
-    if not sample.settings.label_column and (has_labels or len(sample.settings.text_column or ()) == 2):
-        return False
-    return target is not None and holds_free_text(table, target)
+def _naming_faults(texts_of: Callable[[Any], list[str]], row: Mapping[str, Any]) -> list[str]:
+    try:
+        return texts_of(row)
+    except ValueError as error:
+        raise FinetuneError(f"{_origin(row)}: {error}.") from None
 
 
 def _origin(row: Mapping[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import random
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,17 +9,15 @@ from typing import Any
 
 import torch
 
-from finetune.data.language_files import read_language_file
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.settings import ReadingSettings, RunSettings, TaskSettings
-from finetune.tasks.base import Rows, texts_of
-from finetune.tasks.language import Example, LanguageTask, even_parts, is_own, is_running_text, refuse_options
-from finetune.tasks.sample import Sample
+from finetune.reading.notices import noticing
+from finetune.reading.storage import Rows
+from finetune.settings import RunSettings, TaskSettings
+from finetune.tasks.base import texts_of
+from finetune.tasks.language import Example, Ids, LanguageTask, even_parts, is_own, refuse_options
 from finetune.training.defaults import Rules
 from heads.layout import IGNORED_LABEL
-
-logger = logging.getLogger("finetune")
 
 _BLOCK_LENGTH = 256
 _MASKED_SHARE, _REPLACED_SHARE = 0.8, 0.1  # of the chosen tokens, as in BERT; the rest stay as they are
@@ -33,20 +30,6 @@ class MaskedLM(LanguageTask):
     varies_examples = True
 
     @classmethod
-    def reason_for(cls, sample: Sample) -> str | None:
-        is_clear = is_running_text(sample) and sample.architecture == "encoder"
-        return "the file is plain text and the model is an encoder" if is_clear else None
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        if settings.label_column is not None:
-            raise FinetuneError("The task masked-lm learns from texts alone. Leave out --label-column.")
-        rows, decided = read_language_file(path, settings, known, labelled, with_target=False)
-        if decided["form"] == "chat":
-            raise FinetuneError(f"{path} holds chats. Use --task causal-lm, or choose a text with --text-column.")
-        return [{"text": row.pop("source"), **row} for row in rows], decided
-
-    @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         model = cls.load_model(settings, _BLOCK_LENGTH)
         model.metadata["mask_rate"] = settings.mask_rate
@@ -56,10 +39,13 @@ class MaskedLM(LanguageTask):
         # Fresh masks make each pass new, so more of them help than in other tasks.
         return Rules(head_lr=None, batch_size=16, wanted_steps=2000)
 
-    def examples_of(self, row: Mapping[str, Any]) -> list[Example]:
+    def input_text(self, row: Mapping[str, Any]) -> str:
+        return self.text_in(row, "text")
+
+    def examples_of(self, row: Mapping[str, Any], ids: list[Ids]) -> list[Example]:
         _ = self._mask_id  # its absence must show before training
-        blocks = self._blocks(self.text_in(row, "text"))
-        return [{"input_ids": ids, "for_decoding": {}} for ids in blocks if not self._special_ids.issuperset(ids)]
+        blocks = self._blocks(ids[0])
+        return [{"input_ids": each, "for_decoding": {}} for each in blocks if not self._special_ids.issuperset(each)]
 
     def vary(self, example: Any, generator: random.Random, training: bool) -> Any:
         if not is_own(example):
@@ -82,15 +68,16 @@ class MaskedLM(LanguageTask):
 
     def encode_inputs(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
         examples = super().encode_inputs(inputs, **options)
-        if unmasked := sum(is_own(each) and not each["for_decoding"]["blocks"] for each in examples):
-            token = self.tokenizer.mask_token
-            logger.warning("%d of %d texts have no %s to fill, and stay as they are.", unmasked, len(examples), token)
+        with noticing(len(examples)) as notices:
+            for _ in (each for each in examples if is_own(each) and not each["for_decoding"]["blocks"]):
+                wording = "{count} of {rows} texts have no {fault} to fill, and stay as they are."
+                notices.add(self.tokenizer.mask_token, "", wording)
         return examples
 
-    def input_of(self, row: Mapping[str, Any], **options: Any) -> Example:
+    def input_of(self, row: Mapping[str, Any], ids: Ids, **options: Any) -> Example:
         refuse_options(options, "top_k")
         text = self.text_in(row, "text")
-        blocks = [ids for ids in self._blocks(text) if self._mask_id in ids]
+        blocks = [block for block in self._blocks(ids) if self._mask_id in block]
         return {
             "input_ids": blocks[0] if blocks else [self._mask_id],
             "for_decoding": {"text": text, "blocks": blocks},
@@ -125,8 +112,8 @@ class MaskedLM(LanguageTask):
             for each in zip(ordinary[best.indices].tolist(), best.values.tolist(), strict=True)
         ]
 
-    def _blocks(self, text: str) -> list[list[int]]:
-        (before, after), ids = self.frame, self.ids(text)
+    def _blocks(self, ids: Ids) -> list[Ids]:
+        before, after = self.frame
         parts = even_parts(len(ids), self.max_length - len(before) - len(after))
         return [before + ids[part] + after for part in parts]
 

@@ -1,40 +1,27 @@
-"""What classification, multilabel and regression share: a table of texts or pairs, and a head that pools each."""
+"""What classification, multilabel and regression share: texts or pairs, and a head that pools each."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from finetune.data.columns import Columns, find_columns, text_rows
-from finetune.data.label_names import read_label_names
-from finetune.data.tables import Table
 from finetune.errors import FinetuneError
 from finetune.model.collation import sequences_of
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
-from finetune.settings import ReadingSettings, RunSettings, flag
-from finetune.tasks.base import FileTask, Rows, texts_of
+from finetune.settings import RunSettings
+from finetune.tasks.base import FileTask, texts_of
 from finetune.tasks.pooled_windows import in_windows
-from finetune.tasks.sample import open_table
 from finetune.training.defaults import Rules
 from heads.pooled import PooledHead
-
-logger = logging.getLogger("finetune")
-
-FindColumns = Callable[..., Columns]  # `find_columns`, with what the user and the training file have settled
 
 
 class PooledTask(FileTask):
     """`model.metadata["windows"] = {"overlap": N or None}` reads long texts in windows."""
 
     options: ClassVar[tuple[str, ...]] = ("pooling", "body", "windows", "window_overlap")
-
-    label_options: ClassVar[tuple[str, ...]] = ()
-    """The options for reading labels that it takes, beside `label_column`."""
 
     head_class: ClassVar[type[PooledHead]]
     usual_rules: ClassVar[Rules] = Rules()
@@ -50,36 +37,6 @@ class PooledTask(FileTask):
     @classmethod
     def fits(cls, model: Model) -> bool:
         return isinstance(model.head, cls.head_class)
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        for name in ("label_columns", "label_separator", "label_names"):
-            if getattr(settings, name) is not None and name not in cls.label_options:
-                raise FinetuneError(
-                    f"{flag(name)} does not apply to the task {cls.name}. Leave it out, or check --task."
-                )
-        label_columns = settings.label_columns or known.get("label_columns", ())
-        table = open_table(path, settings, *known.get("text", ()), known.get("label"), *label_columns)
-        find = column_finder(settings, known)
-        if labelled:
-            rows, columns, decided = cls.read_labelled(table, find, settings, known)
-        else:
-            columns, decided = find(table, need_label=False), {}
-            rows = text_rows(table, columns)
-        for row in rows:
-            row["origin"] = f"{path}, line {row.pop('line')}"
-        if not known:
-            texts, labels = " and ".join(map(repr, columns.text)), decided.get("label_columns", [columns.label])
-            label = f", label {', '.join(map(repr, labels))}" if labelled else ""
-            logger.info("Read %d rows from %s: text %s%s.", len(rows), path, texts, label)
-        return rows, dataclasses.asdict(columns) | decided
-
-    @classmethod
-    @abstractmethod
-    def read_labelled(
-        cls, table: Table, find: FindColumns, settings: ReadingSettings, known: Mapping[str, Any]
-    ) -> tuple[Rows, Columns, dict[str, Any]]:
-        """The rows with their `line`, their columns, and what else was decided."""
 
     @classmethod
     def assemble(cls, settings: RunSettings, prefers_pooler: bool = False, **head_options: Any) -> Model:
@@ -134,23 +91,6 @@ class PooledTask(FileTask):
         is_plain = len(self.model) == 2 and type(head) is self.head_class  # a user's module may combine them otherwise
         if is_plain and given != (wanted := head.get_config()["inputs"]):
             raise ValueError(f"the head takes {wanted} input(s), not {given}. Match its inputs= and the 'texts'")
-
-
-def column_finder(settings: ReadingSettings, known: Mapping[str, Any]) -> FindColumns:
-    return partial(
-        find_columns,
-        text=settings.text_column,
-        label=settings.label_column,
-        group=None if known else getattr(settings, "group_column", None),
-        remembered=Columns(tuple(known["text"]), known["label"]) if known else None,
-    )
-
-
-def label_names(settings: ReadingSettings, known: Mapping[str, Any]) -> list[str] | None:
-    """Those of `--label-names`, or else those that training was given."""
-    if settings.label_names is None:
-        return known.get("label_names")
-    return read_label_names(settings.label_names, settings.encoding)
 
 
 def ranked_details(

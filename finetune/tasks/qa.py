@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,18 +11,18 @@ from torch import Tensor
 
 from evaluators import Evaluator
 from evaluators.qa import QAEvaluator, answer_f1
-from finetune.data.answers import Answer, locate, parse_answers
 from finetune.data.batching import MicroBatch
-from finetune.data.column_names import folded
-from finetune.data.questions import read_questions
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
-from finetune.settings import ReadingSettings, RunSettings
+from finetune.reading.notices import noticing
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.answers import Answer, locate, parse_answers
+from finetune.reading.tasks.qa import QUESTION_NOTICE, answer_faults
+from finetune.settings import RunSettings
 from finetune.tasks.answer_layer import trained_layer
 from finetune.tasks.answer_spans import Span, best_spans, token_range, window_labels, windowed
-from finetune.tasks.base import FileTask, Rows, texts_of
-from finetune.tasks.sample import Sample
+from finetune.tasks.base import FileTask, texts_of
 from finetune.training.defaults import Rules
 from finetune.training.scoring import Pairs
 from heads.layout import IGNORED_LABEL
@@ -33,8 +31,7 @@ from heads.span import SpanHead
 logger = logging.getLogger("finetune")
 
 _NOTICES = {
-    "repaired": "an answer whose offset was wrong; the nearest match in the context is used",
-    "absent": "an answer that is not in the context; it counts in scores, but is not learnt",
+    "dropped": "an answer of which the tokenizer keeps nothing; it counts in scores, but is not learnt",
     "long": "an answer longer than --max-answer-length, which cannot be predicted whole",
     "split": "an answer that no window holds whole. Raise --window-overlap or --max-length",
     "unanswerable": "no answer, but this model always gives one. Train on such questions (from parts, abstains=True)",
@@ -50,48 +47,7 @@ class QuestionAnswering(FileTask):
         return isinstance(model.head, SpanHead)
 
     @classmethod
-    def recognise(cls, sample: Sample) -> str | None:
-        try:
-            text = sample.text
-        except FinetuneError:
-            return None
-        if "answer_start" not in text:
-            return None
-        if all(re.search(rf'"{key}"\s*:', text) for key in ("question", "context", "answer_start")):
-            return "its questions have answers at offsets in a context"
-        if sample.table is None:
-            return None
-        first = {folded(name): value for name, value in sample.table.rows[0].items()}
-        has_offsets = "answer_start" in str(first.get("answers")) or any("answer_start" in name for name in first)
-        is_qa = has_offsets and {"question", "context"} <= first.keys()
-        return "its questions have answers at offsets in a context" if is_qa else None
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        rows, columns = read_questions(path, settings, known, labelled)
-        if labelled and not known:
-            counts = len(rows), len({row["context"] for row in rows}), path, sum(not row["answers"] for row in rows)
-            logger.info("Read %d questions on %d contexts from %s; %d have no answer.", *counts)
-        return rows, columns
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        return {"text": row["context"], "group": str(row.get("group", ""))}
-
-    @classmethod
-    def hold_out(cls, rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
-        if len({cls.split_key(row)["group"] for row in rows}) == 1 and "group" in rows[0]:
-            logger.warning("All questions are on one article, so the hold-out goes by context.")
-            rows = [row | {"group": ""} for row in rows]
-        return super().hold_out(rows, fraction, seed)
-
-    @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
-        if not any(locate(answer, row["context"]) for row in rows for answer in parse_answers(row["answers"])):
-            raise FinetuneError(
-                f"No answer in {settings.train} is a part of its context, so there is nothing to learn. "
-                "Check the columns; for answers in free words, use --task seq2seq."
-            )
         upstream = Upstream(settings.model, max_length=settings.max_length)
         layer, is_pretrained = trained_layer(settings, upstream)
         head = SpanHead(
@@ -118,26 +74,22 @@ class QuestionAnswering(FileTask):
                 raise FinetuneError(f"A row needs strings under 'question' and 'context'; got {row!r:.120}.")
         texts = [row["question"] for row in rows], [row["context"] for row in rows]
         examples = list(windowed(upstream.tokenizer, *texts, upstream.max_length, self.model.head.window_overlap))
-        noticed = defaultdict(list)
-        for row, example in zip(rows, examples, strict=True):
-            if "id" in row:
-                example["for_decoding"]["id"] = row["id"]
-            if "answers" in row:
-                origin = row.get("origin") or f"The question {row['question']!r:.80}"
-                try:
-                    answers = parse_answers(row["answers"])
-                except ValueError as error:
-                    raise FinetuneError(f"{origin}: {error}.") from None
-                for notice in self._add_labels(example, answers):
-                    noticed[notice].append(origin)
-        for notice, origins in noticed.items():
-            logger.warning(
-                "%d of %d questions have %s. First: %s.", len(origins), len(rows), _NOTICES[notice], origins[0]
-            )
+        with noticing(len(rows)) as notices:
+            for row, example in zip(rows, examples, strict=True):
+                if "id" in row:
+                    example["for_decoding"]["id"] = row["id"]
+                if "answers" in row:
+                    origin = row.get("origin") or f"The question {row['question']!r:.80}"
+                    try:
+                        answers = parse_answers(row["answers"])
+                    except ValueError as error:
+                        raise FinetuneError(f"{origin}: {error}.") from None
+                    for fault in self._add_labels(example, answers):
+                        notices.add(fault, origin, QUESTION_NOTICE)
         return examples
 
     def _add_labels(self, example: dict[str, Any], answers: list[Answer]) -> list[str]:
-        """Teach the first answer that is in the context. Returns the keys of what the user should hear of."""
+        """Teach the first answer that is in the context. Returns what the user should hear of."""
         decoding, head = example["for_decoding"], self.model.head
         decoding["answers"] = [answer.text for answer in answers]
         places = [locate(answer, decoding["context"]) for answer in answers]
@@ -145,15 +97,13 @@ class QuestionAnswering(FileTask):
         tokens = next(filter(None, ranges), None)
         labels = window_labels(decoding["windows"], tokens)
         example["labels"] = [[IGNORED_LABEL] * 2 for _ in labels] if answers and tokens is None else labels
-        moved = (place and each.start not in (None, place[0]) for each, place in zip(answers, places, strict=True))
         applies = {
-            "repaired": any(moved),
-            "absent": None in ranges,
+            "dropped": any(place and not found for place, found in zip(places, ranges, strict=True)),
             "long": tokens is not None and tokens[1] - tokens[0] >= head.max_answer_length,
             "split": any(IGNORED_LABEL in pair for pair in labels),
             "unanswerable": not answers and not head.abstains,
         }
-        return [notice for notice in _NOTICES if applies[notice]]
+        return [*answer_faults(answers, places), *(notice for key, notice in _NOTICES.items() if applies[key])]
 
     def as_row(self, item: Any) -> Any:
         if isinstance(item, Mapping):

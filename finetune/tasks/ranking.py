@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from evaluators import Evaluator
-from evaluators.ranking import RankingEvaluator, can_be_scored
+from evaluators.ranking import RankingEvaluator
 from finetune.data.batching import MicroBatch
-from finetune.data.queries import has_candidate_lists, read_queries, relevance
 from finetune.errors import FinetuneError
 from finetune.model.collation import to_device
 from finetune.model.sequential import Model
 from finetune.model.trained_heads import reranker_head
 from finetune.model.upstream import Upstream
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import FileTask, Rows, texts_of
-from finetune.tasks.sample import Sample, open_table
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.ranking import relevance
+from finetune.settings import RunSettings
+from finetune.tasks.base import FileTask, texts_of
 from finetune.training.defaults import Rules
 from finetune.training.scoring import Pairs
 from heads.layout import find_labels
@@ -58,35 +58,6 @@ class Ranking(FileTask):
     @classmethod
     def fits(cls, model: Model) -> bool:
         return isinstance(model.head, RankingHead)
-
-    @classmethod
-    def recognise(cls, sample: Sample) -> str | None:
-        is_listed = sample.table is not None and sample.table.rows and has_candidate_lists(sample.table)
-        return "its queries have lists of candidates" if is_listed else None
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        table = open_table(path, settings, *known.get("text", ()), known.get("label"))
-        rows, columns = read_queries(table, settings, known, labelled)
-        if not labelled:
-            return rows, columns
-        usable = sum(can_be_scored(row["labels"]) for row in rows)
-        if not usable:
-            raise FinetuneError(
-                f"{path}: no query (in {columns['text'][0]!r}) has both a relevant candidate and an irrelevant one. "
-                "Write 0 for irrelevant, and check that --text-column names the query first."
-            )
-        if not known:
-            logger.info(
-                "Read %d queries with %d candidates from %s: query %r, candidate %r, relevance %r. "
-                "%d have both a relevant and an irrelevant candidate.",
-                *(len(rows), sum(len(row["labels"]) for row in rows), path, *columns["text"], columns["label"], usable),
-            )
-        return rows, columns
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        return {"text": row["query"], "label": can_be_scored(row["labels"]), "group": row.get("group")}
 
     @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:

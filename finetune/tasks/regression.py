@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
-import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,16 +10,12 @@ import numpy as np
 from evaluators import Evaluator
 from evaluators.regression import RegressionEvaluator
 from finetune.data.batching import MicroBatch
-from finetune.data.column_names import is_label_name, name_words
-from finetune.data.columns import Columns, labelled_rows
-from finetune.data.tables import Table
-from finetune.data.targets import LARGEST_TARGET, number_reader
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import Rows
-from finetune.tasks.pooled import FindColumns, PooledTask, column_finder
-from finetune.tasks.sample import Sample
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.regression import LARGEST_TARGET
+from finetune.settings import RunSettings
+from finetune.tasks.pooled import PooledTask
 from finetune.training.defaults import Rules
 from finetune.training.scoring import Pairs
 from heads.labels import plain
@@ -30,9 +23,6 @@ from heads.regression import RegressionHead
 
 logger = logging.getLogger("finetune")
 
-_MEASURE = re.compile(r"[-+]?(?:0|[1-9]\d*)?(?:\.\d+)?(?:[eE][-+]?\d+)?")  # a leading zero marks a code
-_CLASS_WORDS = frozenset({"class", "category", "intent", "topic", "tag", "code", "section", "version"})
-_ROWS_TO_RECOGNISE = 2000
 _FAR_FROM_STANDARD = 20
 
 
@@ -44,47 +34,8 @@ class Regression(PooledTask):
     _has_warned = False
 
     @classmethod
-    def recognise(cls, sample: Sample) -> str | None:
-        settings, table = sample.settings, sample.table
-        if table is None or settings.label_names or settings.label_columns or settings.label_separator:
-            return None
-        table = dataclasses.replace(table, rows=table.rows[:: len(table.rows) // _ROWS_TO_RECOGNISE + 1])
-        try:
-            columns = column_finder(settings, {})(table, numeric_label=True)
-        except FinetuneError:
-            return None
-        label = str(columns.label)
-        if settings.label_column is None and _has_other_labels(table, columns):
-            return None
-        texts = [text for row in table.rows if row[label] is not None and (text := str(row[label]).strip())]
-        if _CLASS_WORDS & set(name_words(label)) or not all(_MEASURE.fullmatch(t) and t[-1].isdigit() for t in texts):
-            return None
-        try:
-            values = set(map(float, texts))
-        except ValueError:
-            return None
-        # Half stars and numbered sections have fractions too, but few values.
-        is_varied = len(values) > 20 or len(values) >= max(8, 0.75 * len(texts))
-        has_fractions = sum(not value.is_integer() for value in values) >= len(values) / 2
-        return f"{label!r} holds many different fractions" if is_varied and has_fractions else None
-
-    @classmethod
-    def read_labelled(
-        cls, table: Table, find: FindColumns, settings: ReadingSettings, known: Mapping[str, Any]
-    ) -> tuple[Rows, Columns, dict[str, Any]]:
-        columns = find(table, numeric_label=True)
-        return labelled_rows(table, columns, number_reader(table, str(columns.label))), columns, {}
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in row.items() if key != "label"}  # each value would be a class of one
-
-    @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
-        targets = [row["label"] for row in rows]
-        if min(targets) == max(targets):
-            raise FinetuneError(f"Every row of {settings.train} has the value {targets[0]:g}. Check --label-column.")
-        return cls.assemble(settings, targets=targets)
+        return cls.assemble(settings, targets=np.fromiter((row["label"] for row in rows), float))
 
     def encode_label(self, example: dict[str, Any], key: str) -> None:
         try:
@@ -115,13 +66,3 @@ class Regression(PooledTask):
         if options:
             return super().predictions(output, batch, **options)
         return [{"value": value} for value in output.tolist()]
-
-
-def _has_other_labels(table: Table, columns: Columns) -> bool:
-    """Beside a column of classes, a fraction may be a confidence or a weight."""
-    others = [name for name in table.columns if name not in (*columns.text, columns.label, columns.group)]
-    if is_label_name(str(columns.label)):
-        return False
-    return any(
-        is_label_name(name) or len({str(row[name]) for row in table.rows}) <= len(table.rows) / 2 for name in others
-    )

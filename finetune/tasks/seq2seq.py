@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from evaluators import Evaluator
 from evaluators.generation import GenerationEvaluator
 from finetune.data.batching import MicroBatch
-from finetune.data.language_files import read_language_file
 from finetune.errors import FinetuneError
 from finetune.model.generation import generate
 from finetune.model.sequential import Model
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import Rows, texts_of
-from finetune.tasks.language import Example, LanguageTask, encodable, has_written_targets, own_examples
-from finetune.tasks.sample import Sample
+from finetune.model.tokenization import tokenizer_lock
+from finetune.reading.storage import Rows
+from finetune.settings import RunSettings
+from finetune.tasks.base import texts_of
+from finetune.tasks.language import Example, Ids, LanguageTask, encodable, own_examples
 from finetune.training.defaults import Rules
 from finetune.training.inference import Decode
 from finetune.training.scoring import Pairs
@@ -48,26 +49,13 @@ class Seq2Seq(LanguageTask):
     row_keys = "a 'source' and a 'target'"
 
     @classmethod
-    def reason_for(cls, sample: Sample) -> str | None:
-        is_clear = has_written_targets(sample) and sample.architecture == "encoder-decoder"
-        return "its targets are texts and the model is an encoder-decoder" if is_clear else None
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        return read_language_file(path, settings, known, labelled, with_target=True)
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        return {"text": row["source"], "group": row.get("group")}
-
-    @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         if settings.dev or settings.test or settings.dev_fraction != 0:
             _check_installed()
         model = cls.load_model(settings, _LONGEST)
         task = cls(model)
         measured = rows[:: -(-len(rows) // _MEASURED_ROWS)]
-        targets = [task._target_ids(text) for row in measured for text in task.texts_in(row, "target")]
+        targets = task._target_ids([text for row in measured for text in task.texts_in(row, "target")])
         if unknown := sum(task.tokenizer.unk_token_id in ids for ids in targets):
             logger.warning(
                 "%d of %d targets checked hold characters that this model's tokenizer lacks, and that it cannot write.",
@@ -86,13 +74,20 @@ class Seq2Seq(LanguageTask):
     def default_evaluator(self) -> Evaluator:
         return GenerationEvaluator() if self.model.metadata.get("task") == self.name else TextsOrLoss()
 
-    def examples_of(self, row: Mapping[str, Any]) -> list[Example]:
-        source, examples = self.input_of(row), []
-        for target in self.texts_in(row, "target"):
-            ids = self._target_ids(target)
+    def texts_to_learn(self, row: Mapping[str, Any]) -> list[str]:
+        return [self.input_text(row), *self.texts_in(row, "target")]
+
+    def ids_to_learn(self, texts: list[list[str]]) -> list[list[Ids]]:
+        sources = self.ids_of([group[0] for group in texts])
+        targets = iter(self._target_ids([text for group in texts for text in group[1:]]))
+        return [[source, *islice(targets, len(group) - 1)] for source, group in zip(sources, texts, strict=True)]
+
+    def examples_of(self, row: Mapping[str, Any], ids: list[Ids]) -> list[Example]:
+        source, examples = self.input_of(row, ids[0]), []
+        for target, labels in zip(self.texts_in(row, "target"), ids[1:], strict=True):
             example = {
-                "labels": ids[: self.max_length],  # a cut takes the end token too
-                "truncated": source["truncated"] or len(ids) > self.max_length,
+                "labels": labels[: self.max_length],  # a cut takes the end token too
+                "truncated": source["truncated"] or len(labels) > self.max_length,
                 "for_decoding": source["for_decoding"] | {"target": target},
             }
             examples.append(source | example)
@@ -130,14 +125,16 @@ class Seq2Seq(LanguageTask):
     def as_row(self, item: Any) -> Any:
         return super().as_row(item) if isinstance(item, Mapping) else {"text": texts_of(item, [1])[0]}
 
-    def input_of(self, row: Mapping[str, Any], **options: Any) -> Example:
-        source = self.text_in(row, "source", "text")
-        (before, after), ids = self.frame, self.ids(source)
+    def input_text(self, row: Mapping[str, Any]) -> str:
+        return self.text_in(row, "source", "text")
+
+    def input_of(self, row: Mapping[str, Any], ids: Ids, **options: Any) -> Example:
+        before, after = self.frame
         room = self.max_length - len(before) - len(after)
         return {
             "input_ids": before + ids[:room] + after or self.ends[:1],
             "truncated": len(ids) > room,
-            "for_decoding": {"source": source},
+            "for_decoding": {"source": self.input_text(row)},
         }
 
     def records_of(self, examples: Sequence[Example], **options: Any) -> list[Any]:
@@ -147,9 +144,11 @@ class Seq2Seq(LanguageTask):
         written = dict(zip(distinct, generate(self.transformer, distinct, length, self.ends, beams), strict=True))
         return [{"text": self.decoded(written[source]).strip()} for source in sources]
 
-    def _target_ids(self, text: str) -> list[int]:
-        ids = self.tokenizer(text_target=encodable(text), verbose=False)["input_ids"]
-        return ids if set(ids[-2:]) & set(self.ends) else [*ids, self.ends[0]]  # mBART's language code comes last
+    def _target_ids(self, texts: list[str]) -> list[Ids]:
+        with tokenizer_lock():
+            found = self.tokenizer(text_target=list(map(encodable, texts)), verbose=False)["input_ids"]
+        ends = set(self.ends)
+        return [ids if ends & set(ids[-2:]) else [*ids, self.ends[0]] for ids in found]  # mBART's language code is last
 
 
 def _check_installed() -> None:

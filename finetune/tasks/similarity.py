@@ -11,16 +11,15 @@ import numpy as np
 from evaluators import Evaluator
 from evaluators.similarity import RetrievalEvaluator, SimilarityEvaluator, rank_positives
 from finetune.data.batching import MicroBatch
-from finetune.data.column_guessing import ColumnGuesser, list_columns
 from finetune.data.digest import digest
-from finetune.data.pairs import named_triplet, number, read_pairs
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.model.trained_heads import published_pooling, saved_head
 from finetune.model.upstream import Upstream
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import FileTask, Rows, texts_of
-from finetune.tasks.sample import Sample, open_table
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.similarity import number
+from finetune.settings import RunSettings
+from finetune.tasks.base import FileTask, texts_of
 from finetune.training.defaults import Rules
 from finetune.training.scoring import Pairs
 from heads.layout import find_labels
@@ -40,41 +39,9 @@ class Similarity(FileTask):
         return isinstance(model.head, SimilarityHead)
 
     @classmethod
-    def recognise(cls, sample: Sample) -> str | None:
-        table = sample.table
-        if table is None or sample.settings.label_column or not (columns := named_triplet(table)):
-            return None
-        if len(columns) < len(table.columns):
-            return None
-        positives = ColumnGuesser(table).profiles[columns[1]]
-        is_text = positives.has_letters and positives.distinct > 2 and not positives.like_classes
-        holds_lists = any(isinstance(table.rows[0][column], list) for column in columns)
-        return f"its columns are {list_columns(columns)}" if is_text and not holds_lists else None
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        table = open_table(path, settings, *known.get("text", ()), known.get("label"))
-        rows, columns = read_pairs(table, settings, known, labelled)
-        if labelled and not known:
-            kind = f"score {columns['label']!r}" if columns["label"] else "no score, so the first two are alike"
-            logger.info("Read %d rows from %s: texts %s; %s.", len(rows), path, list_columns(columns["text"]), kind)
-        return rows, columns
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        # A scored pair is the same either way round. An anchor keeps all its positives on one side.
-        texts = sorted(row["texts"]) if "label" in row else row["texts"][:1]
-        return dict(zip(("text", "text_pair"), texts, strict=False)) | {"group": row.get("group")}
-
-    @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
-        scores = [row["label"] for row in rows if "label" in row]
-        if scores and min(scores) == max(scores):
-            raise FinetuneError(
-                f"Every row of {settings.train} has the score {scores[0]:g}. "
-                "Check --label-column; if all pairs are positive, remove that column."
-            )
-        if not scores and settings.batch_size == 1 and all(len(row["texts"]) == 2 for row in rows):
+        scores = np.fromiter((row["label"] for row in rows if "label" in row), float)
+        if not scores.size and settings.batch_size == 1 and all(len(row["texts"]) == 2 for row in rows):
             raise FinetuneError("Positive pairs take their negatives from the batch, so --batch-size must be above 1.")
         name = str(settings.model)
         upstream = Upstream(name, max_length=settings.max_length)
@@ -82,9 +49,9 @@ class Similarity(FileTask):
         pooling = settings.pooling or (earlier.pooling.mode if earlier else published_pooling(name))
         head = SimilarityHead(
             upstream.hidden_size,
-            loss="cosine" if scores else "contrastive",
+            loss="cosine" if scores.size else "contrastive",
             pooling=pooling or ("last" if upstream.is_causal else "mean"),
-            score_range=(min(scores), max(scores)) if scores else (0, 1),
+            score_range=(float(scores.min()), float(scores.max())) if scores.size else (0, 1),
         )
         if earlier is not None and earlier.pooling.mode == pooling:
             head.load_state_dict(earlier.state_dict())

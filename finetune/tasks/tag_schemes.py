@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from evaluators.tagging import entities_of
-from finetune.data.tagged_rows import TaggedText
 from finetune.errors import FinetuneError
+from finetune.reading.tasks.tagged_rows import TaggedText
 from heads.tagging import ENTITY_TAG, SCHEMES, scheme_of
 
 
-def scheme_in(texts: Sequence[TaggedText]) -> str:
-    sequences = [text.tags for text in texts if text.tags]
-    tags = {tag for sequence in sequences for tag in sequence}
+def scheme_in(texts: Callable[[], Iterable[TaggedText]]) -> str:
+    """`texts` starts a pass over them."""
+    tags = {tag for text in texts() for tag in text.tags or ()}
     scheme = scheme_of(tags)
     if scheme == "plain" and 2 * sum("-" in tag for tag in tags if ENTITY_TAG.fullmatch(tag)) >= len(tags):
-        for text in texts:  # one slip must not turn entities into plain tags
+        for text in texts():  # one slip must not turn entities into plain tags
             check_entity_tags(text)
     if scheme not in ("iob1", "iob2"):
         return scheme
     # By the majority, since IOB2 files have slips.
-    firsts = [sequence[entity.start][0] for sequence in sequences for entity in entities_of(sequence)]
-    return "iob1" if firsts.count("I") > firsts.count("B") else "iob2"
+    sequences = (text.tags for text in texts() if text.tags)
+    firsts = Counter(sequence[entity.start][0] for sequence in sequences for entity in entities_of(sequence))
+    return "iob1" if firsts["I"] > firsts["B"] else "iob2"
 
 
 def check_entity_tags(text: TaggedText) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,14 +13,14 @@ from torch import Tensor
 from evaluators import Evaluator
 from evaluators.tagging import TaggingEvaluator, entities_of
 from finetune.data.batching import Batcher, MicroBatch
-from finetune.data.tagged_files import read_tagged, sign_of_tagging
-from finetune.data.tagged_rows import Notices, TaggedText, parse_row
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
-from finetune.settings import ReadingSettings, RunSettings
-from finetune.tasks.base import FileTask, Rows
-from finetune.tasks.sample import Sample
+from finetune.reading.notices import Notices, noticing
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.tagged_rows import TaggedText, parse_row
+from finetune.settings import RunSettings
+from finetune.tasks.base import FileTask
 from finetune.tasks.tag_schemes import check_entity_tags, in_scheme, scheme_in
 from finetune.tasks.word_windows import WordWindows
 from finetune.training.defaults import Rules
@@ -52,37 +52,15 @@ class Tagging(FileTask):
         return isinstance(model.head, TaggingHead)
 
     @classmethod
-    def recognise(cls, sample: Sample) -> str | None:
-        try:
-            return sign_of_tagging(sample.text, sample.path)
-        except FinetuneError:
-            return None
-
-    @classmethod
-    def read(cls, path: str, settings: ReadingSettings, known: Mapping[str, Any], labelled: bool) -> tuple[Rows, dict]:
-        rows, decided = read_tagged(path, settings, known, labelled)
-        _parsed(rows, labelled, Notices())  # errors come now, and warnings with `encode`
-        return rows, decided
-
-    @classmethod
-    def split_key(cls, row: Mapping[str, Any]) -> dict[str, Any]:
-        has_entities = bool(row["spans"]) if "spans" in row else any(tag != "O" for tag in row["tags"])
-        text = row["text"] if "text" in row else " ".join(row["words"])
-        return {"text": text, "label": has_entities, "group": row.get("group")}
-
-    @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         if settings.body not in (None, *BODIES):
             raise FinetuneError(f"--body {settings.body} does not apply to tagging. Choose from: {', '.join(BODIES)}.")
-        texts = _parsed(rows, True, Notices())
+
+        def texts() -> Iterator[TaggedText]:
+            return (parse_row(row, number, True, Notices()) for number, row in enumerate(rows, start=1))
+
         scheme = scheme_in(texts)
-        tags = sorted({tag for text in texts for tag in in_scheme(text.tags or (), scheme)})
-        if len(tags) < 2:
-            raise FinetuneError(
-                f"{settings.train} has only the tags {tags}. A tagger needs two or more; check --label-column."
-            )
-        if all(map(str.isdecimal, tags)):
-            logger.warning("The tags are numbers, so no entities are scored. --label-names gives them names.")
+        tags = sorted({tag for text in texts() for tag in in_scheme(text.tags or (), scheme)})
         upstream = Upstream(settings.model, max_length=settings.max_length)
         head = TaggingHead(upstream.hidden_size, tags, scheme=scheme, body=settings.body or "linear", crf=settings.crf)
         logger.info("Tags: %d, in the scheme %s.", len(head.tags), scheme)
@@ -98,8 +76,11 @@ class Tagging(FileTask):
         return TaggingEvaluator(entities=self.model.head.scheme != "plain")
 
     def encode(self, rows: Sequence[Any]) -> list[Any]:
-        notices, examples = Notices(), []
-        texts = _parsed(rows, True, notices)
+        with noticing(len(rows)) as notices:
+            return self._examples(_parsed(rows, True, notices), notices)
+
+    def _examples(self, texts: list[TaggedText], notices: Notices) -> list[Any]:
+        examples = []
         ids = {tag: number for number, tag in enumerate(self.model.head.tags)}
         for text, windows in zip(texts, self._windows.cut([text.words for text in texts]), strict=True):
             tags = self._reference(text, notices)
@@ -114,7 +95,6 @@ class Tagging(FileTask):
                 place = {"first_word": window.judged.start, "skipped": window.judged_part.start}
                 for_decoding = {"tags": judged, "is_whole": len(windows) == 1, **place}
                 examples.append(window.example | {"labels": labels, "for_decoding": for_decoding})
-        notices.warn()
         return examples
 
     def decoded_pairs(self, output: Any, batch: MicroBatch) -> Pairs:

@@ -1,0 +1,80 @@
+"""Reads the data of a run, and tells what it holds and what is doubtful in it. `train` and `inspect` share this."""
+
+from __future__ import annotations
+
+import logging
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from finetune.reading.holdout import short_hash, text_hash
+from finetune.reading.inputs import Input
+from finetune.reading.storage import Rows
+from finetune.reading.tasks.base import Reader, Reading
+
+logger = logging.getLogger("finetune")
+
+_RARE = 5
+_SHOWN_LABELS = 20
+
+
+def read_training_data(reader: type[Reader], data: Input) -> Reading:
+    reading = reader.read(data, {})
+    count = reader.count_records(reading)
+    logger.info("Read %d %s from %s: %s.", count, reader.unit, data.name, reader.describe(reading))
+    if reader.has_classes and reading.labels:
+        logger.info("Classes (%d): %s.", len(reading.labels), _listed(reading.labels.most_common()))
+    return reading
+
+
+def warn_of_doubts(reader: type[Reader], training: Reading, others: Sequence[Reading]) -> None:
+    """`others` are the dev and test data."""
+    if reader.has_classes:
+        _warn_of_rare_classes(training.name, training.labels)
+    texts, targets = _hashes(reader, training.rows)
+    _warn_of_conflicts(training, texts, targets)
+    for other in others:
+        shared = np.flatnonzero(np.isin(_hashes(reader, other.rows)[0], texts))
+        if len(shared):
+            logger.warning(
+                "%s shares %s with %s, in %d of its %d rows, which can make scores too high. First: %s.",
+                *(other.name, reader.kept_apart, training.name, len(shared), len(other.rows)),
+                other.rows[int(shared[0])]["origin"],
+            )
+
+
+def _warn_of_rare_classes(name: str, labels: Counter[str]) -> None:
+    if rare := [entry for entry in reversed(labels.most_common()) if entry[1] < _RARE]:
+        logger.warning(
+            "%s: rare classes, with fewer than %d rows, are hard to learn and to score (%d in all): %s. "
+            "Check for misspelt labels.",
+            *(name, _RARE, len(rare), _listed(rare)),
+        )
+
+
+def _hashes(reader: type[Reader], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    texts, targets = array("q"), array("q")
+    for row in rows:
+        texts.append(text_hash(reader.split_key(row)))
+        targets.append(short_hash(repr(reader.target_of(row))))
+    return np.asarray(texts), np.asarray(targets)
+
+
+def _warn_of_conflicts(training: Reading, texts: np.ndarray, targets: np.ndarray) -> None:
+    order = texts.argsort(kind="stable")
+    texts, targets = texts[order], targets[order]
+    clashes = np.flatnonzero((texts[1:] == texts[:-1]) & (targets[1:] != targets[:-1]))
+    if len(clashes):
+        first = clashes[order[clashes + 1].argmin()]
+        logger.warning(
+            "%s has duplicate texts with conflicting labels (%d in all). First: %s and %s.",
+            *(training.name, len(np.unique(texts[clashes]))),
+            *(training.rows[int(order[place])]["origin"] for place in (first, first + 1)),
+        )
+
+
+def _listed(counts: Sequence[tuple[str, int]]) -> str:
+    shown = ", ".join(f"{label!r:.60} {count}" for label, count in counts[:_SHOWN_LABELS])
+    return shown + ", ..." * (len(counts) > _SHOWN_LABELS)

@@ -1,0 +1,174 @@
+"""Finds the text and label columns where they are obvious, by name first and then by content."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from finetune.errors import FinetuneError
+from finetune.reading.column_names import (
+    LABEL_NAMES,
+    PAIR_NAMES,
+    PLAIN_LABEL_NAMES,
+    canonical,
+    is_id_name,
+    is_label_name,
+    is_text_name,
+    name_words,
+    pair_stem,
+)
+from finetune.reading.column_profiles import Profile, is_number, profile
+from finetune.reading.tables import Table
+
+_TARGET_NAMES = frozenset({"score", "rating", "value", "similarity", "relatedness"})
+
+
+def list_columns(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+
+
+class ColumnGuesser:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    @cached_property
+    def profiles(self) -> dict[str, Profile]:
+        sample = self.table.sample
+        return {name: profile([_scalar_text(row.get(name)) for row in sample]) for name in self.table.columns}
+
+    def texts(self, count: int | None, *, label: str | None, group: str | None) -> tuple[str, ...]:
+        """One text column or two; exactly `count` if a trained model fixes that."""
+        free = [name for name in self.table.columns if name != label and not is_id_name(name)]
+        free = [name for name in free if not self._is_named_label(name)]
+        # A group column is seldom a text, unless it is the query of a pair.
+        free = [name for name in free if name != group or self.profiles[name].like_prose]
+
+        pairs = self._named_pairs(free)
+        plain = [name for name in free if canonical(name) == "text"]
+        if pairs and not (count == 1 and plain):
+            if len(pairs) > 1 or count == 1:
+                raise self._text_doubt(list(dict.fromkeys(sum(pairs, ()))), count)
+            return pairs[0]
+
+        if count != 2:
+            named = plain or [name for name in free if is_text_name(name) and self.profiles[name].has_letters]
+            named = _narrow(named, lambda name: self.profiles[name].like_prose)
+            if len(named) == 1 and (plain or self.could_be_texts(named)):
+                return (named[0],)
+
+        candidates = self._texts_by_content(free)
+        if len(candidates) == 1 and count != 2:
+            return (candidates[0],)
+        if len(candidates) == 2 and (count == 2 or (count is None and self._are_alike(*candidates))):
+            return tuple(candidates)
+        raise self._text_doubt(candidates, count)
+
+    def label(self, texts: Sequence[str], group: str | None) -> str:
+        free = [name for name in self.table.columns if name not in texts and name != group]
+        candidates = [name for name in free if self._is_named_label(name)]
+        candidates = _narrow(candidates, lambda name: self.profiles[name].filled > 0)
+        candidates = _narrow(candidates, lambda name: canonical(name) in PLAIN_LABEL_NAMES)
+        candidates = _narrow(candidates, lambda name: canonical(name) in LABEL_NAMES)
+        if not candidates:
+            candidates = [name for name in free if self._could_be_label(name)]
+            candidates = _narrow(candidates, lambda name: self.profiles[name].distinct > 1)
+            candidates = _narrow(candidates, lambda name: self.profiles[name].distinct < self.profiles[name].filled)
+        if len(candidates) == 1:
+            return candidates[0]
+        raise self._doubt("label", candidates, "Choose one with --label-column.")
+
+    def number(self, texts: Sequence[str], group: str | None) -> str:
+        """The column of a numeric target. A few other values do not hide it, so that they can be reported."""
+        free = [name for name in self.table.columns if name not in (*texts, group) and not is_id_name(name)]
+        candidates = [name for name in free if self._holds_measures(name)]
+        candidates = _narrow(candidates, lambda name: canonical(name) in PLAIN_LABEL_NAMES | {"target", "y"})
+        candidates = _narrow(candidates, lambda name: not _TARGET_NAMES.isdisjoint(name_words(name)[-1:]))
+        candidates = _narrow(candidates, is_label_name)
+        if len(candidates) > 1:
+            raise self._doubt("label", candidates, "Choose one with --label-column.")
+        return candidates[0] if candidates else self.label(texts, group)
+
+    def _holds_measures(self, name: str) -> bool:
+        """Mostly numbers, which do not merely count the rows."""
+        values = [text for row in self.table.head if (text := _scalar_text(row.get(name)).strip())]
+        counts_rows = any(values == [str(i + start) for i in range(len(values))] for start in (0, 1))
+        return not counts_rows and sum(map(is_number, values)) > len(values) / 2
+
+    def could_be_texts(self, names: Sequence[str]) -> bool:
+        """False if one of them holds no prose while another column does, or if they look like a text and its label."""
+        prose = {name for name, column in self.profiles.items() if column.like_prose}
+        if prose and any(self.profiles[name].like_classes for name in names):
+            return False
+        return prose.issuperset(names) or prose.issubset(names)
+
+    def _is_named_label(self, name: str) -> bool:
+        column = self.profiles[name]
+        running_text = column.like_prose and column.mean_words > 5
+        return canonical(name) in PLAIN_LABEL_NAMES or (is_label_name(name) and not running_text)
+
+    def _could_be_label(self, name: str) -> bool:
+        column = self.profiles[name]
+        if is_id_name(name) or column.like_ids or column.like_prose:
+            return False
+        return column.filled > 0 and (column.numeric or column.filled < 20 or column.distinct < 0.9 * column.filled)
+
+    def _named_pairs(self, free: Sequence[str]) -> list[tuple[str, str]]:
+        by_name = {canonical(name): name for name in free}
+        pairs = [(by_name[first], by_name[second]) for first, second in PAIR_NAMES if {first, second} <= set(by_name)]
+        by_stem = {stem: name for name in free if (stem := pair_stem(name)) and not is_label_name(stem[0])}
+        pairs += [(by_stem[stem, 0], name) for (stem, place), name in by_stem.items() if place and (stem, 0) in by_stem]
+        return [pair for pair in pairs if self._holds_pair(pair)]
+
+    def _holds_pair(self, pair: tuple[str, str]) -> bool:
+        """A pair's names are not enough: `answer` may be the label, and `rater1` and `rater2` hold no text."""
+        first, second = (self.profiles[name] for name in pair)
+        if canonical(pair[1]) == "answer" and second.mean_words < 2:
+            return False
+        if pair_stem(pair[0]) and first.mean_words < 2 and any(other.like_prose for other in self.profiles.values()):
+            return False
+        return first.has_letters and second.has_letters
+
+    def _texts_by_content(self, free: Sequence[str]) -> list[str]:
+        columns = self.profiles
+        if len(self.table.columns) == 1:
+            return list(free)
+        candidates = [name for name in free if columns[name].has_letters and not columns[name].like_ids]
+        candidates = _narrow(candidates, lambda name: not columns[name].like_classes)
+        if prose := [name for name in candidates if columns[name].like_prose]:
+            return prose
+        candidates = _narrow(candidates, lambda name: columns[name].mean_words >= 1.5)
+        longest = max((columns[name].mean_length for name in candidates), default=0)
+        return [name for name in candidates if columns[name].mean_length > longest / 2]
+
+    def _are_alike(self, first: str, second: str) -> bool:
+        """Whether two columns of text are plainly a pair, not a text and a remark on it."""
+        if not (self.profiles[first].like_prose and self.profiles[second].like_prose):
+            return False
+        return not self.table.has_header or all(canonical(name).endswith("text") for name in (first, second))
+
+    def _text_doubt(self, candidates: Sequence[str], count: int | None) -> FinetuneError:
+        remedy = {
+            None: "Choose one with --text-column, or two for pairs of texts.",
+            1: "The model was trained on single texts: choose one with --text-column.",
+            2: "The model was trained on pairs of texts: choose two with --text-column.",
+        }[count]
+        if count == 2:
+            return self._doubt("pair of text", candidates if len(candidates) > 2 else [], remedy, noun="columns")
+        return self._doubt("text", candidates, remedy)
+
+    def _doubt(self, role: str, candidates: Sequence[str], remedy: str, noun: str = "column") -> FinetuneError:
+        if candidates:
+            finding = f"the {role} {noun} could be any of {list_columns(candidates)}"
+        else:
+            finding = f"found no {role} {noun} among {list_columns(self.table.columns)}"
+        if len(self.table.columns) == 1:
+            remedy += " If the file has more than one column, pass --delimiter."
+        return FinetuneError(f"{self.table.path}: {finding}. {remedy}")
+
+
+def _narrow(names: Sequence[str], keep: Callable[[str], bool]) -> list[str]:
+    """The names that pass, or all of them if none does."""
+    return [name for name in names if keep(name)] or list(names)
+
+
+def _scalar_text(value: Any) -> str:
+    return "" if value is None or isinstance(value, list | dict) else str(value)

@@ -1,0 +1,194 @@
+"""Chooses a table's text, label and group columns, and takes their values."""
+
+import json
+import logging
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.errors import FinetuneError
+from finetune.reading.column_guessing import ColumnGuesser, list_columns
+from finetune.reading.column_names import folded
+from finetune.reading.notices import Place, Tally
+from finetune.reading.storage import Row
+from finetune.reading.tables import Cells, Table
+
+logger = logging.getLogger("finetune")
+
+_TEXT_KEYS = ("text", "text_pair")
+# JSON can hold half of an emoji, which tokenizers refuse.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Columns:
+    text: tuple[str, ...]  # one, or two for a pair
+    label: str | None
+    group: str | None = None
+
+
+def find_columns(
+    table: Table,
+    *,
+    text: Sequence[str] | None = None,
+    label: str | None = None,
+    group: str | None = None,
+    remembered: Columns | None = None,
+    need_label: bool = True,
+    numeric_label: bool = False,
+) -> Columns:
+    """Each column is the one asked for, else the one that training used (`remembered`), else the obvious one."""
+    texts = _chosen_texts(table, [text] if isinstance(text, str) else text or (), remembered)
+    if label is not None:
+        label = chosen_column(table, label, "--label-column") if need_label else column_named(table, label)
+    if group is not None:
+        group = chosen_column(table, group, "--group-column")
+    if need_label and label in texts:
+        raise FinetuneError(f"--text-column and --label-column both name {label!r}. Choose different columns.")
+
+    guesser = ColumnGuesser(table)
+    if remembered:
+        texts = texts or _remembered_texts(table, remembered, label, guesser)
+        # Positions mean nothing in a file whose texts have moved.
+        if not _by_position(remembered) or texts == tuple(remembered.text):
+            if label is None and (found := column_named(table, remembered.label)) not in texts:
+                label = found
+            group = group or column_named(table, remembered.group)
+
+    texts = texts or guesser.texts(len(remembered.text) if remembered else None, label=label, group=group)
+    if not need_label:
+        return Columns(texts, None, group)
+    guess = guesser.number if numeric_label else guesser.label
+    return Columns(texts, guess(texts, group) if label is None else label, group)
+
+
+def choose_columns(table: Table, choices: Sequence[str], flag: str) -> list[str]:
+    """The columns that an option gives by name or number."""
+    return [chosen_column(table, choice, flag) for choice in choices]
+
+
+def labelled_rows(table: Table, columns: Columns, read_label: Callable[[Cells], Any] | None = None) -> Iterator[Row]:
+    """The rows that have their texts and a label, as {"text", ["text_pair",] "label", "origin", ["group"]}.
+
+    `read_label` takes the label from a row in place of its column: None if it has none, a ValueError if it is bad.
+    """
+    if columns.label is None and read_label is None:
+        raise ValueError("labelled_rows needs a label column")
+    usable, skipped = 0, Tally()
+    for place, cells in table.entries():
+        row = _texts(place, cells, columns)
+        if read_label is None:
+            label = label_text(cell_text(place, cells, str(columns.label))) or None
+        else:
+            try:
+                label = read_label(cells)
+            except ValueError as error:
+                raise FinetuneError(f"{place}: {error}.") from None
+        if label is None or not all(map(str.strip, row.values())):
+            skipped.add(place)
+            continue
+        row["label"], row["origin"] = label, str(place)
+        if columns.group is not None:
+            row["group"] = cell_text(place, cells, columns.group).strip()
+        usable += 1
+        yield row
+
+    if not usable:
+        where = "" if columns.label is None else f" (in {columns.label!r})"
+        raise FinetuneError(
+            f"{table.path}: no row has both a text (in {list_columns(columns.text)}) and a label"
+            f"{where}. Fill them in, or choose others with --text-column and --label-column."
+        )
+    warn_of_skipped(table, skipped, "with no text or no label")
+
+
+def warn_of_skipped(table: Table, skipped: Tally, fault: str) -> None:
+    if skipped:
+        logger.warning("%s: skipped %s.", table.path, skipped.describe(fault, table.path))
+
+
+def warn_of_empty(table: Table, empty: Tally) -> None:
+    if empty:
+        logger.warning("%s: using an empty text for %s.", table.path, empty.describe("with no text", table.path))
+
+
+def label_text(value: Any) -> str:
+    """An accent can be stored in two ways that look the same, and must not make two classes."""
+    return unicodedata.normalize("NFC", value.strip() if isinstance(value, str) else json.dumps(value))
+
+
+def text_rows(table: Table, columns: Columns) -> Iterator[Row]:
+    """Every row, as {"text", ["text_pair",] "origin", "cells"}; a missing text is ""."""
+    empty = Tally()
+    for place, cells in table.entries():
+        texts = {key: text if text.strip() else "" for key, text in _texts(place, cells, columns).items()}
+        if not all(texts.values()):
+            empty.add(place)
+        yield {**texts, "origin": str(place), "cells": cells}
+    warn_of_empty(table, empty)
+
+
+def column_named(table: Table, name: str | None) -> str | None:
+    if name is None or name in table.columns:
+        return name
+    matches = [column for column in table.columns if folded(column) == folded(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def chosen_column(table: Table, choice: str, flag: str) -> str:
+    choice = str(choice)  # a config file may give the number as an integer
+    if (name := column_named(table, choice)) is not None:
+        return name
+    if choice.strip().isdecimal() and 1 <= int(choice) <= len(table.columns):
+        return table.columns[int(choice) - 1]
+    hint = "" if table.has_header else " If the first row holds column names, pass --header."
+    raise FinetuneError(
+        f"{table.path} has no column {choice!r}. Its columns are {list_columns(table.columns)}; "
+        f"give {flag} one of these names, or a number from 1 to {len(table.columns)}.{hint}"
+    )
+
+
+def _chosen_texts(table: Table, choices: Sequence[str], remembered: Columns | None) -> tuple[str, ...]:
+    texts = tuple(chosen_column(table, choice, "--text-column") for choice in choices)
+    if len(texts) > 2 or len(set(texts)) < len(texts):
+        raise FinetuneError(f"--text-column takes one column or two different ones, not {list_columns(texts)}.")
+    if texts and remembered and len(texts) != len(remembered.text):
+        raise FinetuneError(
+            f"The model was trained on {len(remembered.text)} text column(s) ({list_columns(remembered.text)}), "
+            f"but --text-column names {len(texts)}."
+        )
+    return texts
+
+
+def _remembered_texts(table: Table, remembered: Columns, label: str | None, guesser: ColumnGuesser) -> tuple[str, ...]:
+    texts = tuple(found for name in remembered.text if (found := column_named(table, name)) and found != label)
+    if len(texts) < len(remembered.text):
+        return ()
+    # With no header, the same position may hold an id or a label in this file.
+    return () if _by_position(remembered) and not guesser.could_be_texts(texts) else texts
+
+
+def _by_position(columns: Columns) -> bool:
+    return all(name.isdecimal() for name in columns.text)
+
+
+def _texts(place: Place, cells: Cells, columns: Columns) -> Row:
+    return {key: cell_text(place, cells, column) for key, column in zip(_TEXT_KEYS, columns.text, strict=False)}
+
+
+def cell_text(place: Place, cells: Cells, column: str) -> str:
+    value = cells.get(column)
+    if isinstance(value, str):
+        return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list | dict):
+        found = "a list" if isinstance(value, list) else "an object"
+        raise FinetuneError(
+            f"{place}: {column!r} holds {found}, where one text or number is needed. "
+            "Flatten it, or choose another column."
+        )
+    return json.dumps(value)

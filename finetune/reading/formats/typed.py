@@ -1,0 +1,143 @@
+"""Reads tables whose values have types: Parquet, a DataFrame, and the data sets of `datasets`."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from finetune.errors import FinetuneError
+from finetune.reading.formats.files import File
+from finetune.reading.notices import Place
+from finetune.reading.storage import collect
+from finetune.reading.tables import Cells, Entries, Table
+
+_BATCH = 256
+_USUAL_SPLITS = {"train": ("train",), "dev": ("validation", "dev", "valid"), "test": ("test",)}
+
+
+def is_parquet(file: File) -> bool:
+    return file.start.startswith(b"PAR1\x15")
+
+
+def parquet_table(file: File) -> Table:
+    import pyarrow
+    import pyarrow.parquet
+
+    def parts() -> Iterator[Any]:
+        """The schema, and then the rows."""
+        try:
+            with file.open() as stream:
+                parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                yield parquet.schema_arrow
+                for batch in parquet.iter_batches(_BATCH, use_threads=False):
+                    yield from batch.to_pylist()
+        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+            raise FinetuneError(f"{file.name} is damaged ({error}). Check that it was copied in full.") from None
+
+    def entries() -> Entries:
+        rows = parts()
+        described = json.loads((next(rows).metadata or {}).get(b"huggingface", "{}"))
+        return _entries(file.name, rows, described.get("info", {}).get("features", {}))
+
+    columns = [name for name in next(parts()).names if not name.startswith("__index_level_")]
+    return _with_rows(Table(file.name, columns, entries, "Parquet"))
+
+
+def object_table(data: Any, name: str, role: str) -> Table:
+    """A DataFrame, a `datasets` data set or stream, or any rows that are dictionaries."""
+    if hasattr(data, "iloc"):
+        return _with_rows(_frame_table(data, name))
+    if isinstance(data, Mapping) and data and all(hasattr(split, "features") for split in data.values()):
+        data = chosen_split(data, None, role, name)
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise FinetuneError(f"Cannot read a {type(data).__name__}. Pass a path, a DataFrame, a data set or a list.")
+    dataset: Any = data
+    features = dataset.features.to_dict() if getattr(data, "features", None) else {}
+    if hasattr(data, "cache_files"):  # in Arrow already
+
+        def rows() -> Iterator[Cells]:
+            for batch in dataset.with_format(None).iter(_BATCH):
+                yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+        return _with_rows(Table(name, list(features), lambda: _entries(name, rows(), features), "datasets"))
+    # A stream may be slow, or differ between passes, so it is read once.
+    kept = collect(row for _, row in _entries(name, data, features))
+    return _with_rows(Table.of(name, kept, "rows"))
+
+
+def chosen_split(splits: Mapping[str, Any], choice: str | None, role: str, name: str) -> Any:
+    """Without a choice: the only one, or the usual one for training, for --dev or for testing."""
+    usual = list(splits) if len(splits) == 1 and role != "dev" else _USUAL_SPLITS[role]
+    for split in [choice] if choice else usual:
+        if split in splits:
+            return splits[split]
+    raise FinetuneError(
+        f"{name} has no split {choice or usual[0]!r}. Choose one of {', '.join(splits)}, "
+        f"as in NAME:{next(iter(splits))}."
+    )
+
+
+def _frame_table(frame: Any, name: str) -> Table:
+    if frame.ndim == 1:
+        frame = frame.to_frame()
+    has_header = list(frame.columns) != list(range(frame.shape[1]))
+    columns = [str(column if has_header else column + 1) for column in frame.columns]
+    if len(set(columns)) < len(columns):
+        raise FinetuneError(f"{name} has two columns of the same name. Rename one.")
+    # pandas turns whole numbers into floats where one is missing.
+    series = [each.convert_dtypes() if each.hasnans else each for _, each in frame.items()]
+
+    def entries() -> Entries:
+        return _entries(name, (dict(zip(columns, row, strict=True)) for row in zip(*series, strict=True)), {})
+
+    return Table(name, columns, entries, "DataFrame", has_header)
+
+
+def _with_rows(table: Table) -> Table:
+    if next(table.entries(), None) is None:
+        raise FinetuneError(f"{table.path} has no rows. Check that it was saved or exported in full.")
+    return table
+
+
+def _entries(name: str, rows: Iterable[Any], features: Mapping[str, Any]) -> Entries:
+    """With plain values, and with names in the place of the ids of a `ClassLabel`."""
+    classes = {column: names for column, feature in features.items() if (names := _class_names(feature))}
+    for number, row in enumerate(rows, 1):
+        place = Place(name, number, "row")
+        if not isinstance(row, Mapping):
+            raise FinetuneError(f"{place} is {row!r:.80}. Each row must be a dictionary of its columns.")
+        cells = _plain(row)
+        for column, names in classes.items():
+            cells[column] = _named(cells.get(column), names)
+        yield place, cells
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    if isinstance(feature, list) and feature:
+        return _class_names(feature[0])
+    return feature.get("names") or _class_names(feature.get("feature")) if isinstance(feature, dict) else None
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    if isinstance(value, int) and value < len(names):
+        return names[value] if value >= 0 else None  # -1 stands for no label
+    return value
+
+
+def _plain(value: Any) -> Any:
+    """As JSON could hold it."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return None if type(value).__name__ in ("NAType", "NaTType") else str(value)

@@ -1,0 +1,165 @@
+"""What a user names as data: files, a pattern, a folder, standard input, a hub name or an object."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from finetune.errors import FinetuneError
+from finetune.reading.column_guessing import list_columns
+from finetune.reading.column_names import folded
+from finetune.reading.formats import hub, sheets, typed
+from finetune.reading.formats.files import File
+from finetune.reading.formats.folders import open_folder
+from finetune.reading.formats.grids import Grid, grid_table
+from finetune.reading.formats.json_files import JSON_SUFFIXES, looks_like_json
+from finetune.reading.formats.text_files import TextFile, warn_of_guesses
+from finetune.reading.formats.text_tables import text_table
+from finetune.reading.notices import recording
+from finetune.reading.tables import Entries, Table
+from finetune.settings import ReadingSettings
+
+logger = logging.getLogger("finetune")
+
+Part = TextFile | Grid | Table
+
+STANDARD_INPUT = "-"
+
+
+class Input:
+    """`role` is train, dev or test, and chooses among the splits of a data set."""
+
+    def __init__(self, given: Any, settings: ReadingSettings, role: str = "train") -> None:
+        self.settings = settings
+        if (names := names_in(given)) is None:
+            self.name = f"the {type(given).__name__}"
+            self._parts: list[Part] = [typed.object_table(given, self.name, role)]
+        else:
+            self.name = "standard input" if names[0] == STANDARD_INPUT else names[0]
+            self.name += f" and {len(names) - 1} more" * (len(names) > 1)
+            self._parts = [part for name in names for part in self._open(name, role)]
+        texts = [part for part in self._parts if isinstance(part, TextFile)]
+        warn_of_guesses(texts)
+        if len(self._parts) > 1:
+            logger.info("%s: reading %d files as one.", self.name, len(self._parts))
+        if settings.sheet is not None and role == "train" and not any(isinstance(part, Grid) for part in self._parts):
+            raise FinetuneError(f"--sheet is for spreadsheets, and {self.name} is none. Leave it out.")
+        self.texts = texts if len(texts) == len(self._parts) else []
+        """Its files, if all of them are text."""
+        self.encoding = ", ".join(dict.fromkeys(text.encoding for text in texts)) or None
+        self.format: str | None = None
+        self.columns: list[str] = []
+        """With `format`: how it was last read."""
+        self._tables: dict[tuple[str, ...], tuple[Table, list[logging.LogRecord]]] = {}
+
+    @property
+    def suffix(self) -> str:
+        return self.texts[0].suffix if self.texts else ""
+
+    @property
+    def has_structure(self) -> bool:
+        """Whether it can only be a table, and not lines of text or words."""
+        return not self.texts or self.suffix in JSON_SUFFIXES or looks_like_json(self.texts[0])
+
+    def table(self, *known_columns: str | None) -> Table:
+        """A first row that holds a column's name, as asked for or as known from training, is a header."""
+        names = (*(self.settings.text_column or ()), self.settings.label_column, *known_columns)
+        key = tuple(name for name in names if name and not name.isdigit())
+        if key not in self._tables:
+            with recording() as notices:  # to be shown also if the first call only tried whether this is a table
+                self._tables[key] = self._joined(key), notices
+        table, notices = self._tables[key]
+        for notice in notices:
+            logger.handle(notice)
+        self.format, self.columns = table.format, table.columns
+        return table
+
+    def _open(self, name: str, role: str) -> list[Part]:
+        if name == STANDARD_INPUT:
+            return [self._part(File.copy_of(sys.stdin.buffer, "standard input"))]
+        if hub.is_saved_data_set(name) or hub.is_hub_name(name):
+            return [hub.data_set_table(name, role)]
+        if Path(name).is_dir():
+            found = open_folder(name, self.settings.encoding)
+            return [found] if isinstance(found, Table) else list(map(self._part, found))
+        if Path(name).is_fifo():
+            with Path(name).open("rb") as pipe:
+                return [self._part(File.copy_of(pipe, name))]
+        return [self._part(File(path)) for path in _matches(name) or [name]]
+
+    def _part(self, file: File) -> Part:
+        if typed.is_parquet(file):
+            return typed.parquet_table(file)
+        if sheets.is_workbook(file):
+            return sheets.sheet_grid(file, self.settings.sheet)
+        text = TextFile(file, self.settings.encoding)
+        text.refuse_empty()
+        return text
+
+    def _table_of(self, part: Part, known_columns: Sequence[str]) -> Table:
+        if isinstance(part, TextFile):
+            return text_table(part, self.settings, known_columns)
+        return grid_table(part, self.settings.header, known_columns) if isinstance(part, Grid) else part
+
+    def _joined(self, known_columns: Sequence[str]) -> Table:
+        first = self._table_of(self._parts[0], known_columns)
+        if len(self._parts) == 1:
+            return first
+        tables = [first, *(self._table_of(part, [*known_columns, *first.columns]) for part in self._parts[1:])]
+        renamings = [_renaming(table, first) for table in tables]
+        absent = dict.fromkeys(name for renaming in renamings for name in renaming.values())
+
+        def entries() -> Entries:
+            for table, renaming in zip(tables, renamings, strict=True):
+                for place, row in table.entries():
+                    yield place, absent | {renaming.get(name, name): value for name, value in row.items()}
+
+        formats = ", ".join(dict.fromkeys(table.format for table in tables))
+        return Table(self.name, list(absent), entries, formats, first.has_header)
+
+
+def names_in(given: Any) -> list[str] | None:
+    """The paths or hub names that were given; None for an object that holds the rows itself."""
+    items = given if isinstance(given, list | tuple) and given else [given]
+    return list(map(os.fspath, items)) if all(isinstance(item, str | os.PathLike) for item in items) else None
+
+
+def could_exist(name: str) -> bool:
+    """A quick check, before the slow start of a run."""
+    return Path(name).exists() or bool(_matches(name)) or hub.is_saved_data_set(name) or hub.is_hub_name(name)
+
+
+def absolute(name: str) -> str:
+    """The same data from any working directory."""
+    if hub.is_hub_name(name):
+        return name
+    return str(Path(glob.escape(str(Path.cwd())), name) if _matches(name) else Path(name).absolute())
+
+
+def _matches(pattern: str) -> list[str]:
+    if Path(pattern).exists():
+        return []
+    found = glob.glob(pattern, recursive=True)  # noqa: PTH207 (pathlib takes no absolute pattern)
+    return sorted(path for path in found if Path(path).is_file())
+
+
+def _renaming(table: Table, first: Table) -> dict[str, str]:
+    """The first file's name for each column of another."""
+    if not table.has_header and len(table.columns) == len(first.columns):
+        return dict(zip(table.columns, first.columns, strict=True))
+    spellings = {folded(name): name for name in first.columns}
+    renaming = {name: name if name in first.columns else spellings.get(folded(name), name) for name in table.columns}
+    own, wanted = set(renaming.values()), set(first.columns)
+    # A key that few JSON objects have may be missing from a whole file.
+    may_differ = table.format.startswith("JSON") and first.format.startswith("JSON") and bool(own & wanted)
+    if own != wanted and not may_differ:
+        raise FinetuneError(
+            f"{table.path} has the columns {list_columns(table.columns)}, but {first.path} has "
+            f"{list_columns(first.columns)}. Files that are read as one need the same columns."
+        )
+    return renaming

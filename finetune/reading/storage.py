@@ -1,0 +1,148 @@
+"""Keeps rows in a list while they are few, and in memory-mapped Arrow when they are many."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, compress
+from pathlib import Path
+from typing import Any
+
+from finetune.data.digest import plain
+from finetune.errors import FinetuneError
+
+Row = dict[str, Any]
+Rows = Sequence[Row]
+
+MOST_ROWS_IN_MEMORY = 50_000
+MOST_CHARACTERS_IN_MEMORY = 30_000_000
+
+_CHUNK_ROWS = 2048
+_CHUNK_CHARACTERS = 1_000_000
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=plain)
+
+
+class StoredRows(Sequence[Row]):
+    """A row is stored as JSON, since chats and windows fit no one schema. Its `origin` is no part of its content."""
+
+    def __init__(self, dataset: Any, chosen: Any = None) -> None:
+        self._dataset = dataset
+        self._chosen = chosen  # rising positions in a numpy array, or None for all
+
+    @classmethod
+    def write(cls, path: Path, rows: Iterable[Row]) -> StoredRows:
+        import datasets
+        import pyarrow
+        from datasets.arrow_writer import ArrowWriter
+
+        features = datasets.Features({name: datasets.Value("large_binary") for name in ("content", "origin")})
+        with ArrowWriter(features=features, path=str(path)) as writer:
+            for chunk in in_chunks(map(_packed, rows)):
+                writer.write_table(pyarrow.table(list(zip(*chunk, strict=True)), schema=features.arrow_schema))
+            writer.finalize()
+        return cls.open(path)
+
+    @classmethod
+    def open(cls, path: Path) -> StoredRows:
+        import datasets
+
+        return cls(datasets.Dataset.from_file(str(path)))
+
+    def __len__(self) -> int:
+        return len(self._dataset if self._chosen is None else self._chosen)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        position = range(len(self))[index] if self._chosen is None else int(self._chosen[index])
+        return _unpacked(*(column[position].as_py() for column in self._dataset.data.columns))
+
+    def __iter__(self) -> Iterator[Row]:
+        return (_unpacked(*packed) for packed in self._packed_rows())
+
+    def where(self, is_kept: Any) -> StoredRows:
+        """The rows for which a numpy array is true."""
+        return StoredRows(self._dataset, is_kept.nonzero()[0] if self._chosen is None else self._chosen[is_kept])
+
+    def content_digest(self) -> str:
+        """The same wherever the rows came from."""
+        hasher = hashlib.blake2b(digest_size=16)
+        for content, _ in self._packed_rows():
+            hasher.update(content)
+        return hasher.hexdigest()
+
+    def _packed_rows(self) -> Iterator[tuple[bytes, bytes]]:
+        start = 0
+        for batch in self._dataset.data.to_batches():
+            rows = list(zip(*(column.to_pylist() for column in batch.columns), strict=True))
+            if self._chosen is None:
+                yield from rows
+            else:
+                first, after = self._chosen.searchsorted([start, start + len(rows)])
+                yield from map(rows.__getitem__, (self._chosen[first:after] - start).tolist())
+            start += len(rows)
+
+
+def collect(rows: Iterable[Row]) -> Rows:
+    iterator, kept, size = iter(rows), [], 0
+    for row in iterator:
+        kept.append(row)
+        size += len(repr(row))
+        if len(kept) > MOST_ROWS_IN_MEMORY or size > MOST_CHARACTERS_IN_MEMORY:
+            break
+    else:
+        return kept
+    first = iter(kept)
+    del kept
+    # The mapping outlives the file's name, so the space is freed however the process ends.
+    with using_cache("rows") as folder, tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+        return StoredRows.write(Path(scratch, "rows.arrow"), chain(first, iterator))
+
+
+def rows_where(rows: Rows, is_kept: Any) -> Rows:
+    return rows.where(is_kept) if isinstance(rows, StoredRows) else list(compress(rows, is_kept))
+
+
+def in_chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
+    """Lists that are bounded in number and in size."""
+    chunk, size = [], 0
+    for item in items:
+        chunk.append(item)
+        size += len(repr(item))
+        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+@contextmanager
+def using_cache(part: str) -> Iterator[Path]:
+    """A folder in the cache, with a clear error if it cannot be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cache = Path(os.environ.get("FINETUNE_CACHE") or Path(home, "finetune")).absolute()
+    try:
+        (cache / part).mkdir(parents=True, exist_ok=True)
+        yield cache / part
+    except OSError as error:
+        raise FinetuneError(
+            f"Cannot write to the cache in {cache}: {error.strerror or error}. "
+            "Make room there, or set FINETUNE_CACHE to another folder."
+        ) from None
+
+
+def _packed(row: Row) -> tuple[bytes, bytes]:
+    has_origin = isinstance(origin := row.get("origin"), str) and origin
+    content = {key: value for key, value in row.items() if key != "origin"} if has_origin else row
+    return _ENCODER.encode(content).encode(errors="surrogatepass"), (has_origin or "").encode(errors="surrogatepass")
+
+
+def _unpacked(content: bytes, origin: bytes) -> Row:
+    row = json.loads(content.decode(errors="surrogatepass"))
+    if origin:
+        row["origin"] = origin.decode(errors="surrogatepass")
+    return row

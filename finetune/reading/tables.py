@@ -1,0 +1,88 @@
+"""Rows with named columns, which are read afresh on each pass and so never fill memory."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from finetune.reading.notices import Place
+
+Cells = dict[str, Any]
+Entries = Iterator[tuple[Place, Cells]]
+T = TypeVar("T")
+
+_HEAD_SIZE = 1000
+_SAMPLE_SIZE = 2000
+_SAMPLED_LENGTH = 4000
+
+
+@dataclass(frozen=True)
+class Table:
+    path: str
+    columns: list[str]
+    entries: Callable[[], Entries]  # every row has every column; a key that a JSON object lacks is None
+    format: str
+    has_header: bool = True
+
+    @classmethod
+    def of(cls, path: str, rows: Sequence[Cells], format: str) -> Table:
+        return cls.of_objects(path, lambda: ((Place(path, n, "row"), row) for n, row in enumerate(rows, 1)), format)
+
+    @classmethod
+    def of_objects(cls, path: str, objects: Callable[[], Entries], format: str) -> Table:
+        """From rows that need not all have the same keys."""
+        absent = dict.fromkeys(key for _, row in objects() for key in row)
+        return cls(path, list(absent), lambda: ((place, absent | row) for place, row in objects()), format)
+
+    def values(self, column: str) -> Iterator[Any]:
+        return (row[column] for _, row in self.entries())
+
+    @cached_property
+    def head(self) -> list[Cells]:
+        """The first rows, with long texts cut short."""
+        return [_shortened(row) for _, row in islice(self.entries(), _HEAD_SIZE)]
+
+    @cached_property
+    def sample(self) -> list[Cells]:
+        """Rows from all over, since files are often sorted by label. Long texts are cut short."""
+        spread = Spread(_SAMPLE_SIZE, _shortened)
+        for _, row in self.entries():
+            spread.add(row)
+        return spread.items()
+
+    def with_rows(self, rows: Sequence[Cells]) -> Table:
+        """For judging from a part of the table."""
+        return replace(self, entries=lambda: ((Place(self.path), row) for row in rows))
+
+    def expanded(self, expand: Callable[[Place, Cells], Iterable[Cells]]) -> Table:
+        """With any number of rows in the place of each."""
+        entries = self.entries
+        return replace(self, entries=lambda: ((place, new) for place, row in entries() for new in expand(place, row)))
+
+
+class Spread(Generic[T]):
+    """An even sample of a series whose length is not known, in its order, and the same every time."""
+
+    def __init__(self, size: int, shorten: Callable[[T], T]) -> None:
+        self._size, self._shorten = size, shorten
+        self._kept: list[tuple[int, T]] = []
+        self._seen = 0
+        self._generator = random.Random(0)  # a fixed stride would miss labels that come in turn
+
+    def add(self, item: T) -> None:
+        self._seen += 1
+        if self._seen <= self._size:
+            self._kept.append((self._seen, self._shorten(item)))
+        elif (slot := int(self._generator.random() * self._seen)) < self._size:
+            self._kept[slot] = self._seen, self._shorten(item)
+
+    def items(self) -> list[T]:
+        return [item for _, item in sorted(self._kept, key=lambda entry: entry[0])]
+
+
+def _shortened(row: Cells) -> Cells:
+    return {name: value[:_SAMPLED_LENGTH] if isinstance(value, str) else value for name, value in row.items()}

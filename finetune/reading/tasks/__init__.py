@@ -1,0 +1,62 @@
+"""A reader for each task: what marks its files, which columns it takes, and which rows must stay together."""
+
+from __future__ import annotations
+
+import logging
+
+from finetune.errors import FinetuneError
+from finetune.reading.notices import recording
+from finetune.reading.tasks.base import Reader
+from finetune.reading.tasks.classification import ClassificationReader
+from finetune.reading.tasks.language import CausalLMReader, MaskedLMReader, Seq2SeqReader
+from finetune.reading.tasks.multilabel import MultilabelReader
+from finetune.reading.tasks.qa import QuestionReader
+from finetune.reading.tasks.ranking import RankingReader
+from finetune.reading.tasks.regression import RegressionReader
+from finetune.reading.tasks.sample import Sample
+from finetune.reading.tasks.similarity import SimilarityReader
+from finetune.reading.tasks.tagging import TaggingReader
+
+logger = logging.getLogger("finetune")
+
+READERS: dict[str, type[Reader]] = {
+    reader.name: reader
+    for reader in (
+        ClassificationReader,
+        MultilabelReader,
+        RegressionReader,
+        TaggingReader,
+        QuestionReader,
+        SimilarityReader,
+        RankingReader,
+        CausalLMReader,
+        MaskedLMReader,
+        Seq2SeqReader,
+    )
+}
+
+
+def recognised_task(sample: Sample) -> str:
+    """The task that the training data points to."""
+    reasons = claims(sample)
+    if "ranking" in reasons:  # graded relevances are also fractions, and candidates are also running text
+        reasons = {"ranking": reasons["ranking"]}
+    if len(reasons) > 1:
+        readings = " or ".join(f"{name} ({reason})" for name, reason in reasons.items())
+        raise FinetuneError(f"{sample.data.name} could be for {readings}. Choose with --task.")
+    name, reason = next(iter(reasons.items()), ("classification", "nothing in the file points to another"))
+    logger.info("Task: %s, since %s. --task chooses another.", name, reason)
+    return name
+
+
+def claims(sample: Sample) -> dict[str, str]:
+    """Each task that takes the data for its own, with its reason."""
+    with recording():  # the task's reader gives these notices again
+        return {name: reason for name, reader in READERS.items() if (reason := _reason(reader, sample))}
+
+
+def _reason(reader: type[Reader], sample: Sample) -> str | None:
+    try:
+        return reader.recognise(sample)
+    except FinetuneError:  # whichever task is chosen reports it
+        return None
