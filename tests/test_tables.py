@@ -254,7 +254,7 @@ def test_faults_name_the_file_and_the_line(read, name, content, message):
         read(content, name)
 
 
-def test_missing_file_and_folder(tmp_path):
+def test_missing_file_and_empty_folder(tmp_path):
     with pytest.raises(FinetuneError, match="does not exist"):
         reading.table(tmp_path / "absent.csv")
     with pytest.raises(FinetuneError, match="is a folder"):

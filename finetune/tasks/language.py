@@ -84,10 +84,9 @@ class LanguageTask(FileTask):
         return examples
 
     def encode_inputs(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
-        examples = []
-        for row, ids in self._with_ids(
-            list(map(self.as_row, inputs)), lambda row: [self.input_text(row)], self._grouped_ids
-        ):
+        examples: list[Any] = []
+        rows = list(map(self.as_row, inputs))
+        for row, ids in self._with_ids(rows, lambda row: [self.input_text(row)], self._grouped_ids):
             examples += super().encode([row]) if ids is None else [self.input_of(row, ids[0], **options)]
         return examples
 

@@ -32,7 +32,7 @@ def sheet_grid(file: File, choice: str | None) -> Grid:
         raise FinetuneError(f"{file.name} is a spreadsheet. To read it: pip install python-calamine") from None
     try:
         with file.open() as stream:
-            workbook = calamine.load_workbook(stream)  # type: ignore[arg-type]
+            workbook = calamine.load_workbook(stream)
         if choice is None:
             visible = (s.name for s in workbook.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible)
             names = [name for name in visible if workbook.get_sheet_by_name(name).height]

@@ -97,7 +97,7 @@ def flag_columns(table: Table, taken: Iterable[str | None] = ()) -> list[str]:
     """The columns that hold nothing but 0 and 1."""
     free = [name for name in table.columns if name not in set(taken) and not is_id_name(name)]
     flags = [name for name in free if all(as_flag(row[name]) is not None for row in table.head)]
-    filled = set()
+    filled: set[str] = set()
     for _, row in table.entries() if flags else ():
         flags = [name for name in flags if as_flag(row[name]) is not None]
         filled.update(name for name in flags if name not in filled and not _is_blank(row[name]))

@@ -1,0 +1,106 @@
+"""`finetune inspect`, and the warnings that it shares with training."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import reading
+import tiny
+
+import finetune
+from finetune.cli import main
+from finetune.errors import FinetuneError
+
+DOUBTFUL = "text,label\n" + "".join(f"the {word} cat,animal\nso {word} red,colour\n" for word in tiny.WORDS[None])
+DOUBTFUL += "The  the cat,colour\nthe dog, Animal\n,animal\none two,number\n"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def call(content, name="data.csv"):
+        (tmp_path / name).write_text(content, encoding="utf-8")
+        return str(tmp_path / name)
+
+    return call
+
+
+def test_the_command_reports_without_heavy_imports(write):
+    script = (
+        "import sys; from finetune.cli import main; main(sys.argv[1:])\n"
+        "assert not {'torch', 'transformers', 'datasets'} & sys.modules.keys()"
+    )
+    command = [sys.executable, "-c", script, "inspect", write(DOUBTFUL.replace(",", ";")), "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (report["task"], report["rows"]) == ("classification", 19)
+    assert report["labels"] == {"animal": 9, "colour": 9, "number": 1}
+    assert (report["format"], report["encoding"], report["columns"]) == ("CSV, semicolon", "utf-8", ["text", "label"])
+    assert report["first_rows"][0]["text"] == "the the cat"
+
+
+def test_training_prints_the_warnings_that_inspect_does(write, bert_folder, tmp_path, capsys):
+    path, dev = write(DOUBTFUL), write("text,label\nblue,COLOUR\nso a red,colour\n", "dev.csv")
+    assert main(["inspect", path, "--dev", dev]) == 0
+    warnings = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Warning")]
+    expected = ["skipped 1 row.*line 20", "'Animal' as 'animal'", "'COLOUR' as 'colour'", "rare.*'number' 1"]
+    expected += ["conflicting labels.*line 2 and .*line 18", "in 1 of its 2 rows.*line 3"]
+    assert all(re.search(pattern, line) for pattern, line in zip(expected, warnings, strict=True))
+    options = ["--model", str(bert_folder), "--output", str(tmp_path / "run"), "--max-steps", "1"]
+    assert main(["train", "--train", path, "--dev", dev, *options]) == 0
+    printed = capsys.readouterr().err.splitlines()
+    assert [line for line in printed if line.startswith("Warning")] == warnings
+    assert "Classes (3): 'animal' 9, 'colour' 9, 'number' 1." in printed
+
+
+def test_an_option_keeps_cases_apart_in_later_files_too(write):
+    path = write("text,label\none,a\ntwo,A\n")
+    _, known = reading.read("classification", path, keep_label_case=True)
+    assert [row["label"] for row in reading.read("classification", path, known)[0]] == ["a", "A"]
+
+
+def test_a_model_adds_the_lengths(bert_folder, tmp_path):
+    rows = tiny.rows(41)
+    lengths = sorted(len(row["text"].split()) + 2 for row in rows)
+    tokens = finetune.inspect(tiny.write_csv(tmp_path / "a.csv", rows), model=bert_folder, max_length=11)["tokens"]
+    assert (tokens["median"], tokens["longest"]) == (lengths[20], 11)
+    assert tokens["cut"] == sum(length > 11 for length in lengths) > 0
+
+
+@pytest.mark.parametrize(
+    ("labels", "warning"),
+    [
+        (["0.5", "1.5", "2.0"] * 8, "--task regression"),
+        (["a;b", "a", "b"] * 8, "--task multilabel"),
+        (["2,7", "2", "3,4,5"] * 8, "--task multilabel"),
+        ([f"label {number}" for number in range(24)], "Training would stop.*nearly every row has its own label"),
+        (["1.0", "2.0", "3.0"] * 8, None),
+        (["books, music", "home", "toys"] * 8, None),
+    ],
+)
+def test_labels_that_seem_meant_for_another_task(labels, warning, tmp_path):
+    path = tiny.write_csv(tmp_path / "a.csv", [{"text": f"text {n}", "label": label} for n, label in enumerate(labels)])
+    found = finetune.inspect(path, task="classification")["warnings"]
+    assert re.search(warning, found[0]) if warning else not found
+
+
+def test_ranking_is_known_by_its_names_and_counts_candidates(write):
+    path = write("query,candidate,relevance\nq one, a cat ,1\nq two,a dog,0\nq one,red,0\n")
+    report = finetune.inspect(path)
+    assert (report["task"], report["rows"], report["labels"]) == ("ranking", 3, {"0": 2, "1": 1})
+    assert report["first_rows"][0]["candidates"] == ["a cat", "red"]
+    assert not reading.is_claimed("ranking", write("question,passage,label\nis it so,it is,1\nis it not,it is,0\n"))
+
+
+def test_wrong_offsets_are_counted_without_a_model(write):
+    rows = [{"question": "Who?", "context": "It is Ada", "answer": name, "answer_start": 0} for name in ("Ada", "Bo")]
+    repaired, absent = finetune.inspect(write(json.dumps(rows), "a.json"))["warnings"]
+    assert "1 of 2 questions have an answer whose offset was wrong" in repaired and "item 1" in repaired
+    assert "not in the context" in absent
+
+
+def test_an_empty_hold_out_gives_its_cause(write, bert_folder, tmp_path, caplog):
+    finetune.train(model=bert_folder, train=write("text,label\ncat,a\nred,b\n"), output=tmp_path / "run", max_steps=1)
+    assert re.search("No rows are held out, since each class must keep a row.*--dev", caplog.text)
+    with pytest.raises(FinetuneError, match="cannot be a pipe"):
+        finetune.train(model=bert_folder, train="-", output=tmp_path / "other")
