@@ -2,9 +2,9 @@
 
     python benchmarks/data_size.py [--rows 100000 1000000] [--predict]
 
-Each size is a fresh CSV of short random texts, a fresh cache and a fresh process, with a tiny random BERT. The command's
-own notices mark its stages. Private memory is the process's anonymous resident memory, sampled every 20 ms; it leaves
-out mapped files, which the system drops when it needs the room.
+Each size is a fresh CSV of short random texts, a fresh cache and a fresh process, with a tiny random BERT. The
+command's own notices mark its stages. Private memory is the process's anonymous resident memory, sampled every 20 ms;
+it leaves out mapped files, which the system drops when it needs the room.
 """
 
 from __future__ import annotations

@@ -95,7 +95,8 @@ class Predictor:
         **reading: Any,
     ) -> Scores:
         """The scores and details of a file or of rows. `save_predictions` names a JSON Lines file to write."""
-        if names_in(data) or hasattr(data, "iloc"):
+        # For a user's collator, a list of strings is rows.
+        if isinstance(data, str | os.PathLike) or hasattr(data, "iloc") or (names_in(data) and not self._has_collator):
             with self._reading() as (reader, known):
                 data = reader.read(Input(data, ReadingSettings.of(reading), "test"), known).rows
         elif reading:

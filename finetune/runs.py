@@ -42,12 +42,10 @@ def run(settings: RunSettings, launched_at: float | None = None) -> Result:
             raise FinetuneError(f"{flag(name)} ({name}=) is required.")
     files = [(name, path) for name in ("train", "dev") for path in getattr(settings, name) or ()]
     for name, path in (*files, ("test", settings.test), ("label_names", settings.label_names)):
-        if path == STANDARD_INPUT or (path is not None and Path(path).is_fifo()):
-            raise FinetuneError(
-                f"{flag(name)} cannot be a pipe, since a resumed run reads it again. Save it to a file."
-            )
-        if path is not None and not could_exist(path):
+        if path not in (None, STANDARD_INPUT) and not could_exist(str(path)):
             raise FinetuneError(f"There is no file {path}. Check the path given to {flag(name)}.")
+        if path is not None and (path == STANDARD_INPUT or Path(path).is_fifo()):
+            raise FinetuneError(f"{flag(name)} cannot be a pipe, since resuming reads it again. Save it to a file.")
     if settings.dev is not None and settings.dev_fraction is not None:
         raise FinetuneError("--dev-fraction holds out a part of --train, which --dev replaces. Give one of them.")
     if settings.processes > 1 and "WORLD_SIZE" not in os.environ:

@@ -224,6 +224,8 @@ def test_samples_leave_training_as_it_is(tmp_path):
     ("name", "content", "options", "expected"),
     [
         ("a.txt", 'text\n\n"one, two\tthree\n', {}, [{"text": "text"}, {"text": '"one, two\tthree'}]),
+        ("a.txt", "prompt;completion\na;b\n", {}, [{"prompt": "a", "completion": "b"}]),
+        ("a.txt", "text, said he\nb\n", {}, [{"text": "text, said he"}, {"text": "b"}]),
         ("a.csv", "id,text\n1,NA\n2,\n", {}, [{"text": "NA"}]),
         ("a.csv", "p,q\na,b\n", {"text_column": ["q", "p"]}, [{"prompt": "b", "completion": "a"}]),
         ("a.csv", "p,q\na, b\n", {"text_column": "p", "label_column": "q"}, [{"prompt": "a", "completion": " b"}]),

@@ -197,6 +197,7 @@ def test_a_workbook_shows_numbers_as_typed_and_names_its_other_sheets(tmp_path, 
     assert pairs(path, sheet="second") == pairs(path, sheet=3) == [("other", "TRUE")]
     with pytest.raises(FinetuneError, match="--sheet one of: Empty, First, Second"):
         pairs(path, sheet="Third")
+    assert pairs(write_workbook(tmp_path / "b.xlsx", Notes=[["Read me"]], Data=ROWS)) == ROWS
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     with pytest.raises(FinetuneError, match="pip install python-calamine"):
         pairs(path)

@@ -75,6 +75,7 @@ def test_a_model_learns_pairs_alike_on_every_scale(tmp_path, capsys):
     [
         (lambda i, x: {"label": x}, True),
         (lambda i, x: {"": i, "price": 1000 * x}, True),
+        (lambda i, x: {"score": x if i else "n/a", "state": "checked"}, True),
         (lambda i, x: {"label": i % 5 + 1}, False),
         (lambda i, x: {"label": float(i)}, False),
         (lambda i, x: {"label": i % 10 / 2}, False),

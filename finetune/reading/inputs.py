@@ -42,7 +42,10 @@ class Input:
         else:
             self.name = "standard input" if names[0] == STANDARD_INPUT else names[0]
             self.name += f" and {len(names) - 1} more" * (len(names) > 1)
-            self._parts = [part for name in names for part in self._open(name, role)]
+            try:
+                self._parts = [part for name in names for part in self._open(name, role)]
+            except OSError as error:
+                raise FinetuneError(f"{self.name:.200} cannot be read: {error.strerror}. Check the path.") from None
         texts = [part for part in self._parts if isinstance(part, TextFile)]
         warn_of_guesses(texts)
         if len(self._parts) > 1:
@@ -131,7 +134,10 @@ def names_in(given: Any) -> list[str] | None:
 
 def could_exist(name: str) -> bool:
     """A quick check, before the slow start of a run."""
-    return Path(name).exists() or bool(_matches(name)) or hub.is_saved_data_set(name) or hub.is_hub_name(name)
+    try:
+        return Path(name).exists() or bool(_matches(name)) or hub.is_saved_data_set(name) or hub.is_hub_name(name)
+    except OSError:
+        return False
 
 
 def absolute(name: str) -> str:

@@ -25,7 +25,7 @@ def is_workbook(file: File) -> bool:
 
 
 def sheet_grid(file: File, choice: str | None) -> Grid:
-    """The sheet that was asked for, or else the first visible one that is not empty."""
+    """The sheet that was asked for, or else the first visible one that is more than a cover or a note."""
     try:
         import python_calamine as calamine
     except ImportError:
@@ -35,7 +35,8 @@ def sheet_grid(file: File, choice: str | None) -> Grid:
             workbook = calamine.load_workbook(stream)
         if choice is None:
             visible = (s.name for s in workbook.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible)
-            names = [name for name in visible if workbook.get_sheet_by_name(name).height]
+            sizes = {name: (sheet := workbook.get_sheet_by_name(name)).height * sheet.width for name in visible}
+            names = sorted(filter(sizes.get, sizes), key=lambda name: sizes[name] < max(sizes.values()) / 10)
         else:
             names = [_chosen(workbook.sheet_names, choice, file.name)]
         rows = workbook.get_sheet_by_name(names[0]).to_python(skip_empty_area=False) if names else []

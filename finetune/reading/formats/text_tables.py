@@ -1,5 +1,6 @@
 """Judges which kind of table a text file holds."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -14,6 +15,8 @@ from finetune.reading.formats.quoting import find_quote
 from finetune.reading.formats.text_files import TextFile
 from finetune.reading.tables import Table
 from finetune.settings import ReadingSettings
+
+logger = logging.getLogger("finetune")
 
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=([^"\n])"?\n')
@@ -42,7 +45,10 @@ def text_table(file: TextFile, settings: ReadingSettings, known_columns: Sequenc
     if file.suffix in JSON_SUFFIXES and (delimiter == NO_DELIMITER or file.start.lstrip().startswith(("{", "["))):
         return json_table(file)
     plain_text = delimiter == NO_DELIMITER and expected is None
-    if delimiter == " " or (plain_text and settings.header is None and label_first.has_leading_codes(file)):
+    if delimiter == " ":
+        return label_first.first_word_table(file)
+    if plain_text and settings.header is None and label_first.has_leading_codes(file):
+        logger.info("%s: the first word of each line is read as its label. If it is text, pass --no-header.", file.name)
         return label_first.first_word_table(file)
 
     if settings.quote or plain_text:

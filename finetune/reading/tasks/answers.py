@@ -79,7 +79,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _offset(value: Any) -> int | None:
-    if value is None or value == "":
+    if value is None or value == "" or value != value:  # pandas writes NaN for a gap
         return None
     try:
         number = float(value)  # a column with gaps is often written as 12.0

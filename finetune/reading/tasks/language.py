@@ -1,9 +1,11 @@
 """Reads the files of language models: lines of text, sources with their targets, and chats."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from finetune.errors import FinetuneError
+from finetune.reading.column_names import canonical
 from finetune.reading.column_profiles import count_words
 from finetune.reading.columns import cell_text, chosen_column, warn_of_empty, warn_of_skipped
 from finetune.reading.inputs import Input
@@ -22,6 +24,7 @@ from finetune.reading.tasks.language_columns import (
 from finetune.reading.tasks.sample import Sample
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
+_NAME = re.compile(r"(\w+( \w+)?)?")
 
 
 class LanguageReader(Reader):
@@ -148,10 +151,12 @@ def _holds_lines(data: Input, known: Mapping[str, Any]) -> bool:
         return False
     if settings.text_column or settings.label_column or settings.delimiter or settings.header:
         return False
-    if not known or not known["source"]:
-        return True
-    first = start.partition("\n")[0]
-    return "\t" not in first and known["source"][0] not in first.replace(";", ",").split(",")
+    first, trained = start.partition("\n")[0], known.get("source")
+    fields = [field.strip('"') for field in re.split("[,;|\t]", first)]
+    names = (*SOURCE_NAMES, *TARGET_NAMES)
+    if len(fields) > 1 and all(map(_NAME.fullmatch, fields)) and any(canonical(field) in names for field in fields):
+        return False
+    return not trained or ("\t" not in first and trained[0] not in fields)
 
 
 def _lines(data: Input, labelled: bool) -> Iterator[Row]:

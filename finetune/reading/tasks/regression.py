@@ -37,12 +37,11 @@ class RegressionReader(PooledReader):
         texts = [text for row in table.sample if row[label] is not None and (text := str(row[label]).strip())]
         if "semicolon" in table.format:  # elsewhere 2,7 may well be two ids
             texts = [text.replace(",", ".") for text in texts]
-        if _CLASS_WORDS & set(name_words(label)) or not all(_MEASURE.fullmatch(t) and t[-1].isdigit() for t in texts):
+        # A few other values do not hide a measure, so that its reader can name their lines.
+        measures = [text for text in texts if _MEASURE.fullmatch(text) and is_number(text)]
+        if _CLASS_WORDS & set(name_words(label)) or len(measures) < 0.9 * len(texts):
             return None
-        try:
-            values = set(map(float, texts))
-        except ValueError:
-            return None
+        values = set(map(float, measures))
         # Half stars and numbered sections have fractions too, but few values.
         is_varied = len(values) > 20 or len(values) >= max(8, 0.75 * len(texts))
         has_fractions = sum(not value.is_integer() for value in values) >= len(values) / 2
@@ -76,7 +75,8 @@ def _has_other_labels(table: Table, columns: Columns) -> bool:
     if is_label_name(str(columns.label)):
         return False
     return any(
-        is_label_name(name) or len({str(row[name]) for row in table.sample}) <= len(table.sample) / 2 for name in others
+        is_label_name(name) or 1 < len({str(row[name]) for row in table.sample}) <= len(table.sample) / 2
+        for name in others
     )
 
 

@@ -268,7 +268,8 @@ def _column(sentences: Sequence[Sentence], index: int) -> list[str]:
 
 def _holds_texts(sentences: Sequence[Sentence]) -> bool:
     lines = [fields for sentence in sentences for fields in sentence.words]
-    texts = sum(any(" " in value.strip() or count_words(value) > 3 for value in fields) for fields in lines)
+    texts = sum(any(" " in value.strip() for value in fields) for fields in lines)
+    texts += sum(len(fields) == 1 and count_words(fields[0]) > 3 for fields in lines)  # in a script without spaces
     return 10 * texts > len(lines)
 
 
