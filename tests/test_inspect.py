@@ -92,6 +92,11 @@ def test_ranking_is_known_by_its_names_and_counts_candidates(write):
     assert not reading.is_claimed("ranking", write("question,passage,label\nis it so,it is,1\nis it not,it is,0\n"))
 
 
+def test_a_label_before_its_text_is_no_prompt(write):
+    path = write("".join(f"{'ab'[number % 2]}\tthis is text number {number}\n" for number in range(12)), "a.tsv")
+    assert finetune.inspect(path)["labels"] == {"a": 6, "b": 6}
+
+
 def test_wrong_offsets_are_counted_without_a_model(write):
     rows = [{"question": "Who?", "context": "It is Ada", "answer": name, "answer_start": 0} for name in ("Ada", "Bo")]
     repaired, absent = finetune.inspect(write(json.dumps(rows), "a.json"))["warnings"]

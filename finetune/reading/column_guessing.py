@@ -161,7 +161,7 @@ class ColumnGuesser:
         else:
             finding = f"found no {role} {noun} among {list_columns(self.table.columns)}"
         if len(self.table.columns) == 1:
-            remedy += " If the file has more than one column, pass --delimiter."
+            remedy += " If the file has more than one column, pass --delimiter; `space` splits off a first word."
         return FinetuneError(f"{self.table.path}: {finding}. {remedy}")
 
 

@@ -9,11 +9,14 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
+from finetune.errors import FinetuneError
 from finetune.reading.notices import Place
 
 Cells = dict[str, Any]
 Entries = Iterator[tuple[Place, Cells]]
 T = TypeVar("T")
+
+MOST_COLUMNS = 20_000
 
 _HEAD_SIZE = 1000
 _SAMPLE_SIZE = 2000
@@ -35,7 +38,10 @@ class Table:
     @classmethod
     def of_objects(cls, path: str, objects: Callable[[], Entries], format: str) -> Table:
         """From rows that need not all have the same keys."""
-        absent = dict.fromkeys(key for _, row in objects() for key in row)
+        absent: Cells = {}
+        for place, row in objects():
+            absent |= dict.fromkeys(row)
+            check_width(len(absent), place)
         return cls(path, list(absent), lambda: ((place, absent | row) for place, row in objects()), format)
 
     def values(self, column: str) -> Iterator[Any]:
@@ -82,6 +88,13 @@ class Spread(Generic[T]):
 
     def items(self) -> list[T]:
         return [item for _, item in sorted(self._kept, key=lambda entry: entry[0])]
+
+
+def check_width(columns: int, place: Place) -> None:
+    if columns > MOST_COLUMNS:
+        raise FinetuneError(
+            f"{place}: more than {MOST_COLUMNS:,} columns, which is the limit. Check the line ends and --delimiter."
+        )
 
 
 def _shortened(row: Cells) -> Cells:

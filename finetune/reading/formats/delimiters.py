@@ -56,7 +56,7 @@ def _first_records(lines: Callable[[], Iterable[str]], delimiter: str, quote: st
 
 def _has_names(records: Sequence[Record], known_columns: Sequence[str]) -> bool:
     """In the first record, or two of them in one that may lie below a title."""
-    counts = [sum(is_column_name(field, known_columns) for field in record.fields) for record in records[:10]]
+    counts = [sum(is_column_name(field, known_columns) for field in record.fields[:100]) for record in records[:10]]
     return (len(records[0].fields) > 1 and counts[0] > 0) or max(counts) > 1
 
 

@@ -10,7 +10,7 @@ from finetune.errors import FinetuneError
 from finetune.reading.formats.delimited import Record
 from finetune.reading.formats.headers import count_title_rows, starts_with_header
 from finetune.reading.notices import Place, Tally
-from finetune.reading.tables import Entries, Spread, Table
+from finetune.reading.tables import Entries, Spread, Table, check_width
 
 logger = logging.getLogger("finetune")
 
@@ -38,19 +38,23 @@ class _Survey:
         self.last_line = first.line
         self.by_width: dict[int, Tally] = defaultdict(Tally)
         self.by_used_width: dict[int, Tally] = defaultdict(Tally)
-        self.repeats, self.strays = Tally(), Tally()
+        self.repeats, self.strays, self.overlong = Tally(), Tally(), Tally()
+        width = len(first.fields)
         head, spread = [first], Spread(_SAMPLE_SIZE, _shortened)
         for record in dropwhile(lambda each: each.line < first.line, grid.records()):
             if record.stray_quote:
                 self.strays.add(record.line)
             used = _used_width(record.fields)
             # In one column, "" is an empty row. In several, spreadsheets leave rows of bare delimiters below the data.
-            if used or (len(first.fields) == 1 and not record.blank):
+            if used or (width == 1 and not record.blank):
                 self.last_line = record.line
             if not used or record.line == first.line:
                 continue
             self.by_width[len(record.fields)].add(record.line)
             self.by_used_width[used].add(record.line)
+            # Extra fields that are empty do no harm, unless a comma in a text has pushed a missing value along.
+            if used > width or (len(record.fields) > width and record.fields[width - 1].startswith(" ")):
+                self.overlong.add((record.line, len(record.fields)))
             if record.fields == first.fields:
                 self.repeats.add(record.line)
             if len(head) < _HEAD_SIZE:
@@ -99,6 +103,8 @@ def _first_record(grid: Grid, known_columns: Sequence[str], may_have_title: bool
     head = list(islice((record for record in grid.records() if not record.is_empty), _HEAD_SIZE))
     if not head:
         raise FinetuneError(f"{grid.path} has no rows. Check that it was saved or exported in full.")
+    for record in head:
+        check_width(len(record.fields), grid.place(record.line))
     title = count_title_rows(head, known_columns) if may_have_title else 0
     if title:
         logger.warning(
@@ -111,14 +117,13 @@ def _first_record(grid: Grid, known_columns: Sequence[str], may_have_title: bool
 def _check_widths(grid: Grid, first: Record, survey: _Survey, named: int) -> None:
     """Rows that end early are filled up. One that goes on too long may have its values in the wrong columns."""
     width = len(first.fields)
-    # Unless the rows are alike, an extra empty field may be a missing value pushed along by an unquoted delimiter.
-    has_only_empty_extras = len(survey.by_width) == 1 and survey.used_width <= width
-    long = [each for each in survey.by_width if each > width and not has_only_empty_extras]
+    is_padded_alike = len(survey.by_width) == 1 and survey.used_width <= width
+    long = [] if is_padded_alike else survey.overlong.places
     short = [each for each in survey.by_width if each < min(named, width)]
     short_rows = sum(survey.by_width[each].count for each in short)
     if not long and not short:
         return
-    line, found = min((survey.by_width[each].places[0], each) for each in long or short)
+    line, found = min(long or [(survey.by_width[each].places[0], each) for each in short])
     finding = f"{grid.place(line)}: {found} field{'s' * (found != 1)}, but {grid.unit} {first.line} has {width}"
     if long or short_rows > survey.count / 2:
         raise FinetuneError(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from finetune.errors import FinetuneError
+from finetune.reading.column_guessing import ColumnGuesser
 from finetune.reading.column_names import canonical
 from finetune.reading.column_profiles import count_words
 from finetune.reading.columns import cell_text, chosen_column, warn_of_empty, warn_of_skipped
@@ -218,7 +219,10 @@ def _reason_to_write(sample: Sample, architecture: str) -> str | None:
     table, settings = sample.table, sample.settings
     if table is None or len(table.columns) < 2:
         return None
-    target = choose_columns(table, settings, {}, with_target=True).target
+    source, target = choose_columns(table, settings, {}, with_target=True)
+    is_named = settings.label_column or canonical(source[0]) in SOURCE_NAMES
+    if not is_named and ColumnGuesser(table).profiles[source[0]].like_classes:  # a label before its text
+        return None
     has_labels = any(name != target and name.casefold() in ("label", "labels", "score") for name in table.columns)
     if not settings.label_column and (has_labels or len(settings.text_column or ()) == 2):
         return None

@@ -74,10 +74,8 @@ def _has_other_labels(table: Table, columns: Columns) -> bool:
     others = [name for name in table.columns if name not in (*columns.text, columns.label, columns.group)]
     if is_label_name(str(columns.label)):
         return False
-    return any(
-        is_label_name(name) or 1 < len({str(row[name]) for row in table.sample}) <= len(table.sample) / 2
-        for name in others
-    )
+    counts = (len({str(row[name]) for row in table.sample}) for name in others)
+    return any(map(is_label_name, others)) or any(1 < count <= len(table.sample) / 2 for count in counts)
 
 
 def _number_reader(table: Table, column: str) -> Callable[[Mapping[str, Any]], float | None]:
