@@ -85,6 +85,7 @@ def _parser() -> Parser:
         each.add_argument("folder", metavar="DIR", help="a run's folder or a saved model")
         each.add_argument("file", nargs="+", metavar="FILE", help="data like the training file; - is standard input")
         each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time")
+        each.add_argument("--precision", metavar="fp32|bf16|fp16|auto", help="by default fp32")
         each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
         add_flags(each, ReadingSettings)
     return parser
@@ -150,7 +151,8 @@ def _load(options: dict[str, Any]) -> Any:
     from finetune.predictor import load
 
     return load(
-        options.pop("folder"), **{name: options.pop(name) for name in ("device", "batch_size") if name in options}
+        options.pop("folder"),
+        **{name: options.pop(name) for name in ("device", "batch_size", "precision") if name in options},
     )
 
 

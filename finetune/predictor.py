@@ -24,19 +24,28 @@ from finetune.reading.notices import Notices
 from finetune.reading.storage import in_chunks
 from finetune.reading.tasks import READERS
 from finetune.reading.tasks.base import Reader
-from finetune.settings import ReadingSettings
+from finetune.settings import ReadingSettings, TrainingSettings
 from finetune.tasks import FileTask, task_of
 from finetune.training.inference import evaluating, infer, plan_batches
+from finetune.training.precision import Precision, automatic_precision
 from finetune.training.run_folder import RUN_DESCRIPTION
 from finetune.training.runtime import Runtime, choose_device
 from finetune.training.scoring import DevScorer, Scores, by_prefix
 
 
 class Predictor:
-    """Predicts and scores in fp32, on the model's device. One that `load` returns may serve several threads."""
+    """Predicts and scores on the model's device. One that `load` returns may serve several threads.
+
+    In fp32 a result does not depend on its batch beyond the sixth digit; half `precision` is faster on a GPU.
+    """
 
     def __init__(
-        self, model: Model, *, batch_size: int | None = None, collate_fn: Callable[[Any], Any] | None = None
+        self,
+        model: Model,
+        *,
+        batch_size: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        precision: str = "fp32",
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise FinetuneError(f"--batch-size (batch_size=) must be at least 1, not {batch_size}.")
@@ -45,8 +54,13 @@ class Predictor:
         self._batch_size = batch_size or task.rules().batch_size
         self._batcher = Batcher(model, task.encode, collate_fn, task.vary if task.varies_examples else None)
         self._has_collator = collate_fn is not None
+        device, name = self._device(), TrainingSettings.of({"precision": precision}).precision
+        width = model.upstream.hidden_size if isinstance(model.upstream, Upstream) else 0
+        self._precision = Precision(automatic_precision(device, width) if name == "auto" else name, device)
         if isinstance(model.upstream, Upstream):
             model.upstream.choose_path()  # now, so that threads never race to do it
+            if self._precision.half_type is not None and device.type == "cuda":
+                model.upstream._paths.use_flash(self._precision.half_type)
 
     def predict(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
         """A record for each text, pair of texts or row, in order.
@@ -112,7 +126,7 @@ class Predictor:
         with keeping_random_state(runtime.device):
             parts = self.model, by_prefix(data), evaluators, self._batcher, self._task, runtime
             try:
-                scores = DevScorer(*parts, self._batch_size).score()
+                scores = DevScorer(*parts, self._batch_size, self._precision.autocast).score()
             except OSError as error:
                 if save_predictions is None:
                     raise
@@ -129,7 +143,7 @@ class Predictor:
     def _records(self, examples: list[Any], options: Mapping[str, Any]) -> list[Any]:
         decode = partial(self._task.predictions, **options)
         records: dict[int, Any] = {}
-        with evaluating(self.model):
+        with evaluating(self.model), self._precision.autocast():
             for positions in plan_batches(examples, self._batch_size):
                 batch = self._batcher.collate([examples[i] for i in positions])
                 if (found := self._task.predict_batch(batch, **options)) is None:
@@ -173,11 +187,12 @@ def load(
     parts: Iterable[Any] = (),
     device: str | None = None,
     batch_size: int | None = None,
+    precision: str = "fp32",
 ) -> Predictor:
     """Open the best model of a run, or a saved model. `parts` holds your own classes, as for `Model.load`."""
     chosen = choose_device(device)
     _refuse_run_without_model(Path(folder))
-    return Predictor(Model.load(folder, parts).to(chosen), batch_size=batch_size)
+    return Predictor(Model.load(folder, parts).to(chosen), batch_size=batch_size, precision=precision)
 
 
 def _refuse_run_without_model(folder: Path) -> None:

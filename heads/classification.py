@@ -60,8 +60,12 @@ class ClassificationHead(PooledHead):
         if targets is None:
             return None, logits
         targets = targets.to(logits.device)
-        loss = functional.cross_entropy(logits, targets, self.loss_weights, label_smoothing=self.label_smoothing)
-        return loss, logits
+        weights, smoothing = self.loss_weights, self.label_smoothing
+        if weights is None or not smoothing:
+            return functional.cross_entropy(logits, targets, weights, label_smoothing=smoothing), logits
+        # For this mean torch would wait for the device.
+        summed = functional.cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)
+        return summed / (weights[targets.clamp(min=0)] * (targets != IGNORED_LABEL)).sum(), logits
 
     def count_targets(self, features: Batch) -> float | None:
         targets = self.targets(features)

@@ -30,10 +30,11 @@ def test_a_gpu_run_learns_and_resumes(precision, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama", "mpnet"])
-def test_a_gpu_predicts_as_the_cpu_does(family):
+def test_a_gpu_predicts_as_the_cpu_does(family, precision):
     texts = [row["text"] for row in tiny.rows(20, longest=50)]
-    on_cpu, on_gpu = (
-        finetune.Predictor(tiny.classifier(family).to(device)).predict(texts) for device in ("cpu", "cuda")
-    )
-    assert [each["score"] for each in on_gpu] == pytest.approx([each["score"] for each in on_cpu], abs=1e-4)
+    on_cpu = finetune.Predictor(tiny.classifier(family)).predict(texts)
+    on_gpu = finetune.Predictor(tiny.classifier(family).cuda(), precision=precision).predict(texts)
+    tolerance = 1e-4 if precision == "fp32" else 0.03
+    assert [each["score"] for each in on_gpu] == pytest.approx([each["score"] for each in on_cpu], abs=tolerance)

@@ -67,7 +67,15 @@ def test_every_task_replays_to_the_plain_result(task, device, recorded, tmp_path
 
 
 @pytest.mark.parametrize(
-    "options", [{"pooling": "max"}, {"pooling": "attention"}, {"pooling": "last"}, {"body": "cnn"}], ids=str
+    "options",
+    [
+        {"pooling": "max"},
+        {"pooling": "attention"},
+        {"pooling": "last"},
+        {"body": "cnn"},
+        {"class_weights": [1, 2, 3], "label_smoothing": 0.1},
+    ],
+    ids=str,
 )
 def test_filler_reaches_no_pooling_and_no_body(options, device, tmp_path, caplog):
     plain = fit(tmp_path / "plain", tiny.classifier(**options), device, execution="plain")
@@ -184,6 +192,22 @@ def test_what_cannot_be_replayed_falls_back_with_one_line_and_the_same_result(re
     torch.testing.assert_close(fit(tmp_path / "fast", model(), device, **options), plain, rtol=1e-3, atol=1e-5)
     [line] = notices(caplog)
     assert reason in line
+
+
+@pytest.mark.parametrize("change", ["number", "buffer"])
+def test_a_replay_follows_what_a_callback_changes(change, device, tmp_path):
+    class Change(finetune.Callback):
+        def on_step_end(self, run):
+            if run.step == 3 and change == "number":
+                run.model.head.label_smoothing = 0.9
+            elif run.step == 3:
+                run.model.head.loss_weights = torch.tensor([9.0, 1.0, 1.0], device=device)
+
+    def losses(level):
+        model = tiny.classifier(class_weights=[1, 2, 3], label_smoothing=0.1)
+        return fit(tmp_path / level, model, device, callbacks=[Change()], execution=level)
+
+    torch.testing.assert_close(losses("graphs"), losses("plain"), rtol=1e-3, atol=1e-5)
 
 
 def test_a_flash_kernel_that_ignores_the_window_is_refused(tmp_path, monkeypatch, caplog):

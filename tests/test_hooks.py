@@ -35,8 +35,8 @@ def test_hooks_come_in_order_and_once_across_a_pause(tmp_path):
     fit(tmp_path, noting("first"), noting("second"), **options)
     step = "step_start after_backward before_optimizer_step before_zero_grad step_end log"
     expected = (
-        f"train_start epoch_start {step} checkpoint_save train_end checkpoint_load train_start {step} epoch_end "
-        "evaluation_start model_save log evaluation_end checkpoint_save train_end"
+        f"train_start epoch_start {step} checkpoint_save train_end checkpoint_load train_start {step[:-4]} "
+        "epoch_end log evaluation_start model_save evaluation_end log checkpoint_save train_end"
     )
     assert calls == [(who, name) for name in expected.split() for who in ("first", "second")]
 
@@ -83,6 +83,24 @@ def test_a_callback_asks_for_an_evaluation_and_a_checkpoint(tmp_path):
     assert_resumes(tmp_path, lambda model: {"callbacks": callbacks, "dev_data": loader(4), "eval_steps": 0})
     assert [record["step"] for record in tiny.metrics(tmp_path / "whole") if "loss_dev" in record] == [7, 15]
     assert sorted(int(path.name[5:]) for path in (tmp_path / "whole/checkpoints").glob("step-*")) == [9, 15]
+
+
+def test_what_hooks_set_log_and_ask_between_steps_is_kept_through_a_pause(tmp_path):
+    def meddle(run):
+        if run.epoch == 1:
+            run.optimizers[0].param_groups[0]["weight_decay"] = 5.0
+            run.model.upstream[0].requires_grad_(False)
+
+    def judge(run, scores):
+        run.log({"judged": run.step})
+        if run.step == 12:
+            run.end_epoch()
+
+    hooks = on(on_epoch_start=meddle, on_epoch_end=lambda run: run.log({"ended": run.epoch}), on_evaluation_end=judge)
+    assert_resumes(tmp_path, lambda model: {"callbacks": [hooks], "dev_data": loader(4), "eval_steps": 6, "lr": 0.01})
+    records = tiny.metrics(tmp_path / "whole")
+    assert [(record["step"], record["ended"]) for record in records if "ended" in record] == [(5, 0), (10, 1)]
+    assert [record["judged"] for record in records if "loss_dev" in record] == [6, 12]
 
 
 def test_extras_travel_in_the_checkpoint(tmp_path):

@@ -212,6 +212,13 @@ def test_manual_optimization_keeps_its_gradients_across_steps_and_pauses(tmp_pat
     assert_resumes(tmp_path / "half", lambda model: {"step": EveryOther(), "precision": "fp16"})
 
 
+def test_a_bad_manual_step_leaves_running_statistics_alone(tmp_path):
+    model, data = nn.Sequential(nn.BatchNorm1d(3), network()), loader()
+    data.dataset.tensors[0][9] = torch.nan
+    assert fit(tmp_path, model, data, step=finetune.ManualStep()).skipped_steps == 3
+    assert all(value.isfinite().all() for value in model.state_dict().values())
+
+
 class Recurrent(nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()

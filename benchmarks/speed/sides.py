@@ -15,7 +15,8 @@ from workloads import CLASSES, Workload, now, read_banking77, token_rows
 import finetune
 import heads
 
-LR = 1e-4
+LR = 5e-5
+STEPS_TO_MEET_EVERY_SHAPE = 500
 
 
 def measure(workload: Workload, side: str, data: Path, output: Path) -> dict[str, Any]:
@@ -32,10 +33,12 @@ def measure(workload: Workload, side: str, data: Path, output: Path) -> dict[str
 
 def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path) -> dict[str, Any]:
     rows, marks, peaks = token_rows(workload, data, tokenizer), {0: now()}, []
-    last = workload.warm_up + workload.steps
+    # Our graphs are recorded as their shapes turn up. The Trainer's grouping meets all of its own in a cycle or two.
+    first = workload.warm_up + (STEPS_TO_MEET_EVERY_SHAPE if (side, workload.device) == ("ours", "cuda") else 0)
+    last = first + workload.steps
 
     def tick(step: int) -> None:
-        if step in (workload.warm_up, last):
+        if step in (first, last):
             marks[step] = now()
             peaks.append(_peak_bytes(workload))
 
@@ -54,11 +57,12 @@ def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path
             batch_size=workload.batch_size,
             max_steps=last,
             lr=LR,
+            scheduler="constantlr",
             device=workload.device,
             execution="compiled" if workload.device == "cuda" else "auto",  # as a long run would be
         ).fit()
         losses = [json.loads(line)["loss_train"] for line in (output / "metrics.jsonl").read_text().splitlines()]
-        losses = losses[workload.warm_up :]
+        losses = losses[workload.warm_up : workload.warm_up + workload.steps]
     else:
 
         class TrainerTick(transformers.TrainerCallback):
@@ -72,10 +76,10 @@ def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path
         trainer.add_callback(TrainerTick())
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][1:]
-    seconds = (marks[last] - marks[workload.warm_up]) / workload.steps
+    seconds = (marks[last] - marks[first]) / workload.steps
     return {
         "seconds": seconds,
-        "warm_up": marks[workload.warm_up] - marks[0] - workload.warm_up * seconds,
+        "warm_up": marks[first] - marks[0] - first * seconds,
         "tokens": statistics.mean(len(row["input_ids"]) for row in rows) * workload.batch_size,
         "losses": [statistics.mean(half) for half in (losses[: len(losses) // 2], losses[len(losses) // 2 :])],
         "peak_bytes": peaks[-1],
@@ -115,7 +119,7 @@ def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: 
         per_device_train_batch_size=workload.batch_size,
         per_device_eval_batch_size=workload.batch_size,
         learning_rate=LR,
-        warmup_steps=0.1,
+        lr_scheduler_type="constant",
         weight_decay=0.01,
         bf16=on_gpu,
         use_cpu=not on_gpu,

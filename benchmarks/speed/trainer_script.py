@@ -1,19 +1,26 @@
 """What `finetune train --epochs 1 --batch-size 32` does, as a script for the Trainer: MODEL TRAIN DEV OUTPUT."""
 
+import csv
 import sys
+from pathlib import Path
 
-import datasets
 import torch
 import transformers
 
+
+def read(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def encoded(rows):
+    ids = tokenizer([row["text"] for row in rows], truncation=True)["input_ids"]
+    return [{"input_ids": each, "label": labels.index(row["category"])} for each, row in zip(ids, rows, strict=True)]
+
+
 name, train, dev, output = sys.argv[1:]
-data = datasets.load_dataset("csv", data_files={"train": train, "dev": dev}, cache_dir=f"{output}/cache")
-labels = sorted(set(data["train"]["category"]))
+labels = sorted({row["category"] for row in read(train)})
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-data = data.map(
-    lambda rows: {**tokenizer(rows["text"], truncation=True), "label": list(map(labels.index, rows["category"]))},
-    batched=True,
-)
 arguments = transformers.TrainingArguments(
     output,
     num_train_epochs=1,
@@ -28,8 +35,8 @@ arguments = transformers.TrainingArguments(
 trainer = transformers.Trainer(
     transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(labels)),
     arguments,
-    train_dataset=data["train"],
-    eval_dataset=data["dev"],
+    train_dataset=encoded(read(train)),
+    eval_dataset=encoded(read(dev)),
     processing_class=tokenizer,
     compute_metrics=lambda found: {"accuracy": (found.predictions.argmax(1) == found.label_ids).mean()},
 )

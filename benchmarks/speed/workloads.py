@@ -42,8 +42,8 @@ WORKLOADS = {
         "CPU, distilgpt2, long-tailed, batch 4", "cpu", "distilbert/distilgpt2", "long", 4, "language", 1, 8
     ),
     "predict": Workload("CPU, predicting the Banking77 test set", "cpu", MINILM, "banking77", 32, "predict"),
-    "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, warm_up=100, steps=200),
-    "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, warm_up=100, steps=200),
+    "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, warm_up=60, steps=100),
+    "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, warm_up=60, steps=100),
     "llama": Workload(
         "GPU, 135M Llama, long-tailed, batch 16",
         "cuda",
@@ -51,7 +51,7 @@ WORKLOADS = {
         "long",
         16,
         "language",
-        100,
+        20,
         100,
     ),
 }

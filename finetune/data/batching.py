@@ -127,6 +127,11 @@ class Batcher:
             return self.collate(self.varied(self.encode(batch), *place))
         return self._micro_batch(batch, None)
 
+    def part_of(self, batch: MicroBatch, features: Any) -> MicroBatch:
+        """The same examples with a part of their tokens, and the targets of that part."""
+        targets = self._micro_batch(features, None).targets if hasattr(self._counter, "count_targets") else batch.size
+        return dataclasses.replace(batch, features=features, targets=targets)
+
     def halve(self, batch: MicroBatch) -> list[MicroBatch] | None:
         if batch.examples is None or batch.size < 2 or self.couples_examples:
             return None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from heads.layout import IGNORED_LABEL, Features, Layout
 
@@ -115,6 +116,9 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
         return {key: map_tensors(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map_tensors(item, change) for item in value)
+    if isinstance(value, PackedSequence):  # its batch sizes stay on the host
+        data, sizes, *orders = value
+        return PackedSequence(change(data), sizes, *map_tensors(orders, change))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(map_tensors(item, change) for item in value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -133,4 +137,6 @@ def to_device(value: Any, device: torch.device | str) -> Any:
 
 def pinned(tensor: Tensor) -> Tensor:
     """A copy from pinned memory does not wait for the GPU, so the host prepares batches while earlier ones run."""
-    return tensor.pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor
+    return (
+        tensor.contiguous().pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor
+    )

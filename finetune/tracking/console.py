@@ -40,7 +40,7 @@ class Console(Callback):
             self._bar.start()
 
     def on_log(self, run: Run, record: Mapping[str, Any]) -> None:
-        if "loss_train" not in record:
+        if "patience_used" in record:
             self._report_evaluation(record)
             return
         if record["loss_train"] is not None and not record.get("skipped"):

@@ -17,6 +17,8 @@ from finetune.training.scoring import numbers_of
 
 logger = logging.getLogger("finetune")
 
+_SECONDS_TO_UPLOAD = 60
+
 
 class Wandb(Callback):
     """Logs to a wandb run of its own, which a resumed run continues. It never prompts, and never ends training."""
@@ -82,6 +84,7 @@ class Wandb(Callback):
             mode=mode,
             resume="allow" if self._identity and mode == "online" else None,
             allow_val_change=True,
+            settings={"finish_timeout": _SECONDS_TO_UPLOAD},  # or an outage would hold up the end of a run for ever
             reinit="create_new",  # a run that the script has open stays the script's
         )
         if mode != "disabled":

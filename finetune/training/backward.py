@@ -45,9 +45,10 @@ class Backward:
         profile: Profile,
         seed: int,
     ) -> None:
-        self._model, self._batcher, self._precision = model, batcher, precision
+        self._model, self.batcher, self._precision = model, batcher, precision
         self._runtime, self._fast, self._profile, self._seed = runtime, fast, profile, seed
         self._weights = list(model.parameters())
+        self._frozen_at_start = [place for place, weight in enumerate(self._weights) if not weight.requires_grad]
         saved = model.state_dict().keys()
         self._buffer_names = [name for name, _ in model.named_buffers() if name in saved]
         self._buffers_before: list[Tensor] = []
@@ -71,8 +72,11 @@ class Backward:
         return Totals(loss, targets, extras)
 
     def finish(self, is_bad: Tensor) -> None:
-        """After the update. A bad step must leave no trace in buffers either, such as in running statistics."""
         self.clear()
+        self.undo_if(is_bad)
+
+    def undo_if(self, is_bad: Tensor) -> None:
+        """A bad step must leave no trace in buffers either, such as in running statistics."""
         for buffer, before in zip(self._buffers(), self._buffers_before, strict=True):
             buffer.copy_(torch.where(is_bad, before, buffer))
         self._runtime.share(self._buffers())
@@ -85,10 +89,15 @@ class Backward:
         self._is_clear = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"largest_batch": self._largest_batch}
+        frozen = [place for place, weight in enumerate(self._weights) if not weight.requires_grad]
+        return {"largest_batch": self._largest_batch, "frozen_at_start": self._frozen_at_start, "frozen": frozen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._largest_batch = state["largest_batch"]
+        if state.get("frozen_at_start") == self._frozen_at_start:  # then any other change was a callback's
+            frozen = set(state["frozen"])
+            for place, weight in enumerate(self._weights):
+                weight.requires_grad_(place not in frozen)
 
     def _accumulate_or_retry(self, window: Window, losses: Losses | None, place: tuple[int, ...]) -> _Sums:
         while True:
@@ -110,7 +119,7 @@ class Backward:
 
     def _lower_limit(self, window: Window, batches: list[MicroBatch], error: Exception) -> None:
         largest = max(batches, key=lambda batch: batch.size)
-        if self._batcher.halve(largest) is None:
+        if self.batcher.halve(largest) is None:
             raise FinetuneError(
                 f"Step {window.step + 1} ran out of device memory, and its micro-batch of {largest.size} cannot be "
                 "split. Lower --batch-size or --max-length, add --gradient-checkpointing, or use a smaller model."
@@ -124,7 +133,7 @@ class Backward:
     def _within_limit(self, batches: list[MicroBatch]) -> list[MicroBatch]:
         parts = []
         for batch in batches:
-            halves = self._batcher.halve(batch) if batch.size > (self._largest_batch or batch.size) else None
+            halves = self.batcher.halve(batch) if batch.size > (self._largest_batch or batch.size) else None
             parts += self._within_limit(halves) if halves else [batch]
         return parts
 
@@ -138,7 +147,7 @@ class Backward:
             share = batch.targets / targets
             if losses is None:
                 with self._profile("data"):
-                    batch = self._batcher.prepared(batch, loss_only=True)
+                    batch = self.batcher.prepared(batch, loss_only=True)
             if self._fast.graphs:
                 with self._profile("forward and backward"):
                     total += self._fast.graphs.backward(self._loss, batch.features, share, scale)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 
 
@@ -60,12 +62,19 @@ class Run:
         self._requests.add("end_run")
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Add numbers, or tensors of one number, to the present step's record. The main process's are kept."""
-        self._logged.update(values)
+        """Add numbers, or tensors of one number, to the present step's or evaluation's record."""
+        for name, value in values.items():
+            if not (isinstance(value, int | float) or (hasattr(value, "item") and value.reshape(-1).shape == (1,))):
+                raise FinetuneError(f"run.log takes single numbers, but got {value!r:.80} for {name!r}.")
+            self._logged[name] = value.detach().clone() if isinstance(value, Tensor) else value  # read some steps later
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Hand rows of text and numbers to the trackers."""
         self._call("on_table", name, rows)
+
+    def _take_logged(self) -> dict[str, Any]:
+        logged, self._logged = self._logged, {}
+        return logged
 
     def _call(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:

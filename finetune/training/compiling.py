@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -42,14 +43,22 @@ class CompiledBlocks:
     def __init__(self, model: nn.Module) -> None:
         self._compiled = {block: torch.compile(block._call_impl, dynamic=True) for block in blocks_of(model)}
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """For training passes alone: evaluation would need a compilation of its own, and the model stays as it was."""
-        before = {block: block._compiled_call_impl for block in self._compiled}
-        try:
-            for block, compiled in self._compiled.items():
-                block._compiled_call_impl = compiled
-            yield
-        finally:
-            for block, earlier in before.items():
-                block._compiled_call_impl = earlier
+        return _calling(self._compiled)
+
+
+def not_compiled(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    return _calling({module: None for module in modules if module._compiled_call_impl is not None})
+
+
+@contextmanager
+def _calling(calls: Mapping[nn.Module, Any]) -> Iterator[None]:
+    before = {module: module._compiled_call_impl for module in calls}
+    try:
+        for module, call in calls.items():
+            module._compiled_call_impl = call
+        yield
+    finally:
+        for module, earlier in before.items():
+            module._compiled_call_impl = earlier

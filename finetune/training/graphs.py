@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune.data.randomness import keeping_random_state
 from finetune.model.collation import to_device
 from finetune.model.execution import evaluating
 from finetune.model.fixed_shapes import with_fixed_shapes
 from finetune.model.recomputing import recomputes
 from finetune.model.sequential import Model, accepts_packed
 from finetune.model.upstream import Upstream
+from finetune.training.compiling import not_compiled
 from finetune.training.replay import Replays
 
 LossOf = Callable[[Any], Tensor]
@@ -43,7 +45,9 @@ class Graphs:
         self._model, self._device = model, device
         self._replays, self._updates = Replays(recorder, device), Replays(recorder, device)
         self._modules, self._weights = list(model.modules()), list(model.parameters())
-        self._foreign = [module for module in self._modules if not _is_known(module)]
+        heads = {part for module in list(model)[1:] for part in module.modules()}
+        self._adjustable = [module for module in self._modules if module in heads or not _is_known(module)]
+        self._addresses = self._present_addresses()
         self._dropouts = [module for module in self._modules if isinstance(module, nn.Dropout)]
         self._ragged = getattr(model.head, "_ragged_features", ()) if _is_known(model.head) else None
         self._gradients: dict[int, Tensor] = {}  # by the weight's place; a graph needs their addresses to stay
@@ -87,7 +91,7 @@ class Graphs:
 
     def _check_filler(self, loss_of: LossOf, features: Any, filled: Any) -> None:
         # Neither this pass nor a failed one may move the generators, or a resumed step would differ.
-        with evaluating(self._model), torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+        with evaluating(self._model), keeping_random_state(self._device), not_compiled(self._modules):
             plain, found = (float(loss_of(to_device(each, self._device))) for each in (features, filled))
         if abs(found - plain) > _TOLERANCE * max(abs(plain), 0.1):
             raise RuntimeError(f"filler changes the loss from {plain:.4g} to {found:.4g}")
@@ -98,6 +102,8 @@ class Graphs:
             raise RuntimeError("a replay would not call the model's hooks")
         if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in self._weights):
             raise RuntimeError("a replay would not call the weights' hooks")
+        if self._present_addresses() != self._addresses:
+            raise RuntimeError("a tensor of the model was replaced, and not changed in place")
         return (
             bytes(module.training for module in self._modules),
             bytes(weight.requires_grad for weight in self._weights),
@@ -105,9 +111,14 @@ class Graphs:
         )
 
     def _attributes(self) -> Hashable:
-        """A user's module may read its own numbers, such as a temperature that a callback lowers."""
-        values = (value for module in self._foreign for value in vars(module).values())
+        """A module may read its own numbers, such as a temperature that a callback lowers."""
+        values = (value for module in self._adjustable for value in vars(module).values())
         return tuple(value for value in values if isinstance(value, int | float | str))
+
+    def _present_addresses(self) -> list[int]:
+        buffers = [buffer for module in self._modules if module._buffers for buffer in module._buffers.values()]
+        others = [value for module in self._adjustable for value in vars(module).values()]
+        return [each.data_ptr() for each in (*self._weights, *buffers, *others) if isinstance(each, Tensor)]
 
 
 def _is_known(module: nn.Module) -> bool:

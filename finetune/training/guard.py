@@ -45,7 +45,7 @@ class Guard:
                 self.skipped_steps += 1
                 record["skipped"] = True
             record["skipped_steps"] = self.skipped_steps
-            record |= {name: _number(name, value) for name, value in outcome.extras.items() if name not in record}
+            record |= {name: as_number(value) for name, value in outcome.extras.items() if name not in record}
             yield record
             if overflowed:  # how fp16 finds its scale; this ends by itself when the scale reaches 1
                 logger.info(
@@ -92,11 +92,8 @@ class Guard:
         )
 
 
-def _number(name: str, value: Any) -> float:
-    try:
-        return value if isinstance(value, int) else float(value.detach() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        raise FinetuneError(f"run.log takes single numbers, but got {value!r:.80} for {name!r}.") from None
+def as_number(value: Any) -> float:
+    return value.item() if hasattr(value, "item") else value
 
 
 def _some(items: list[Any], most: int = _MOST_NAMED) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from finetune.settings import TrainingSettings
 from finetune.training.averaging import WeightAverage
 from finetune.training.callbacks import Run
+from finetune.training.guard import as_number
 from finetune.training.optimization import Schedule
 from finetune.training.profile import Profile
 from finetune.training.progress import Progress
@@ -72,10 +73,11 @@ class Judge:
                 names[name]: scores[name] for name in names
             }
             record |= {f"best_score_for_{selection.metric}": selection.best_score, "patience_used": selection.misses}
-            run._call("on_log", record)
             if self.scorer.samples:
                 run.log_table("predictions", self.scorer.samples)
             run._call("on_evaluation_end", scores)
+            logged = {name: as_number(value) for name, value in run._take_logged().items() if name not in record}
+            run._call("on_log", record | logged)
 
     def lacks_final_model(self) -> bool:
         if self.scorer is None:

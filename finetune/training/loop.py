@@ -81,29 +81,31 @@ class Loop:
         progress.advance(window)
         run.step, run.step_in_epoch = progress.step, progress.step_in_epoch
         run._call("on_step_end")
-        self.reporter.add(outcome, window)
-        if "end_epoch" in self._agree_on_requests() and not progress.ended_epoch:
-            progress.position = self.windows.skip_rest_of(window.epoch)
         if progress.ended_epoch:
-            for schedule in self.stepper.schedules:
-                schedule.after("epoch")
-            run._call("on_epoch_end")
+            self._end_epoch()
+        self._heed_requests()
+        self.reporter.add(outcome, window)
         self.windows.count_truncated(window, progress.ended_epoch or self.is_finished(), self.runtime.sum)
         self.interruption.note_step(time.monotonic() - began)
 
+    def _end_epoch(self) -> None:
+        for schedule in self.stepper.schedules:
+            schedule.after("epoch")
+        self.run._call("on_epoch_end")
+
     def _between_steps(self, is_owed: bool = False) -> None:
         """Evaluate, save and pause as due. This is the only moment at which a checkpoint is taken."""
-        requests = self._agree_on_requests()
+        requests = self._heed_requests()
         if self._owes_evaluation():
-            self.reporter.flush()
+            self.reporter.flush(with_latest=True)
             # A signal cannot wait for an evaluation. An owed one comes before the clock, or a short limit would stall.
             self.judge.evaluate(self.interruption.was_signalled if is_owed else self.interruption.is_due)
             self.reporter.restart_speed()
-            requests = self._agree_on_requests()
+            requests = self._heed_requests()
         self.run._requests.clear()
         is_done = self.is_finished() and not self._owes_evaluation()
         if is_done:
-            self.reporter.flush()
+            self.reporter.flush(with_latest=True)
             self.judge.conclude()
         if is_done or "pause" in requests or ("checkpoint" in requests and not is_owed):
             path = self.checkpoint()
@@ -116,11 +118,15 @@ class Loop:
     def _owes_evaluation(self) -> bool:
         return self.judge.is_due(self.progress.is_at_end(self.settings))
 
-    def _agree_on_requests(self) -> set[str]:
+    def _heed_requests(self) -> set[str]:
         """A callback, a signal or a clock on any process decides for all."""
         own = self.run._requests | {"pause"} if self.interruption.is_due() else self.run._requests
         own = own | {"checkpoint"} if self.checkpointer.is_due() else own
         votes = self.runtime.sum([name in own for name in _REQUESTS])
         agreed = {name for name, count in zip(_REQUESTS, votes, strict=True) if count}
         self.progress.note(agreed)
+        if "end_epoch" in agreed and self.progress.step and not self.progress.ended_epoch:
+            self.progress.position = self.windows.skip_rest_of(self.progress.epoch)
+            self._end_epoch()
+            return self._heed_requests()  # those hooks may have more
         return agreed

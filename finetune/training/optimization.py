@@ -85,9 +85,9 @@ class Schedule:
         kind = "built-in" if self.scheduler is None else f"{type(self.scheduler).__name__} by {self._interval}"
         return kind + (f", frequency {self.frequency}" if self.frequency else "")
 
-    def restore(self, optimizer_state: dict[str, Any], scheduler_state: dict[str, Any] | None) -> None:
-        # torch takes the saved options over the present ones, which would undo a change that was allowed.
-        scheduled = () if scheduler_state is None else self._scheduled
+    def restore(self, optimizer_state: dict[str, Any], scheduler_state: dict[str, Any] | None, is_same: bool) -> None:
+        """torch takes the saved options, as a scheduler or callback left them. An allowed change comes first."""
+        scheduled = (*(() if scheduler_state is None else self._scheduled), *(OPTIMIZER_OPTIONS if is_same else ()))
         for saved, present in zip(optimizer_state["param_groups"], self.optimizer.param_groups, strict=False):
             saved.update({name: present[name] for name in _FROM_SETTINGS if name in present and name not in scheduled})
         try:

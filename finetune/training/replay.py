@@ -67,7 +67,7 @@ class Replays:
 
         signature = key, repr(map_tensors(inputs, describe))
         if signature not in self._graphs:
-            if signature not in self._seen:
+            if signature not in self._seen or len(self._graphs) >= _MOST_GRAPHS:
                 self._note(signature)
                 return function(to_device(inputs, self._device))
             self._graphs[signature] = self._record(function, inputs)
@@ -78,11 +78,11 @@ class Replays:
         return map_tensors(graph.results, torch.clone)
 
     def _note(self, signature: Hashable) -> None:
-        if len(self._seen) < _MOST_GRAPHS:
+        if len(self._graphs) < _MOST_GRAPHS and len(self._seen) < 10 * _MOST_GRAPHS:
             self._seen.add(signature)
         elif not self._has_warned:
             self._has_warned = True
-            logger.info("Steps have taken %d different forms. Further ones run without CUDA graphs.", _MOST_GRAPHS)
+            logger.info("Steps take too many different forms, so new ones run without CUDA graphs.")
 
     def _record(self, function: Callable[[Any], Any], inputs: Any) -> _Graph:
         places: list[Tensor] = []

@@ -22,6 +22,7 @@ class Reporter:
         self._run, self.guard, self._runtime, self._log_steps = run, guard, runtime, log_steps
         self._totals = {"examples": 0, "tokens": 0}
         self._earlier_seconds = 0.0
+        self._held_back: dict[str, Any] | None = None
         self.start()
 
     def start(self) -> None:
@@ -38,19 +39,25 @@ class Reporter:
         self._totals = {
             name: total + int(count) for (name, total), count in zip(self._totals.items(), counts, strict=True)
         }
-        outcome.extras |= run._logged | {f"{name}_total": total for name, total in self._totals.items() if total}
-        run._logged = {}
+        outcome.extras |= run._take_logged() | {f"{name}_total": total for name, total in self._totals.items() if total}
         if self.guard.add(outcome):
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self, with_latest: bool = False) -> None:
+        """`with_latest` records the latest step whatever the interval, as before an evaluation and at the end."""
+        callbacks = self._run._callbacks
         for number, record in enumerate(self.guard.read()):
             if not number:  # the device has caught up
                 self._measure()
-            step = record["step"]
-            is_due = step % self._log_steps == 0 or step == self._run.total_steps or "skipped" in record
-            for callback in self._run._callbacks:
+            is_due = record["step"] % self._log_steps == 0 or "skipped" in record
+            self._held_back = None if is_due else record
+            for callback in callbacks:
                 if is_due or callback._hears_every_step:
+                    callback.on_log(self._run, record)
+        if with_latest and self._held_back is not None:
+            record, self._held_back = self._held_back, None
+            for callback in callbacks:
+                if not callback._hears_every_step:
                     callback.on_log(self._run, record)
 
     def state_dict(self) -> dict[str, Any]:

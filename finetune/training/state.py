@@ -49,7 +49,7 @@ class RunState:
         if changed & {"optimizer", "trained weights"}:
             logger.warning("The optimizer starts afresh, since it or the weights that it trains have changed.")
         else:
-            self._restore_schedules(state, keeps_schedulers=not changed & {"schedulers", "optimizer settings", "lr"})
+            self._restore_schedules(state, changed)
         same_count = len(state["processes"]) == self.runtime.processes
         own = state["processes"][self.runtime.rank if same_count else 0]
         for name in self.own.keys() & own.keys():
@@ -62,7 +62,15 @@ class RunState:
                 logger.warning("The checkpoint holds the state of a callback %s, which this run does not have.", name)
         self.run._call("on_checkpoint_load", own.get("extras", {}))
 
-    def _restore_schedules(self, state: Mapping[str, Any], keeps_schedulers: bool) -> None:
+    def _restore_schedules(self, state: Mapping[str, Any], changed: set[str]) -> None:
+        keeps_schedulers = not changed & {
+            "schedulers",
+            "optimizer settings",
+            "lr",
+            "head_lr",
+            "module_lr",
+            "layer_decay",
+        }
         if state["optimizer"] is None:
             logger.warning("This checkpoint holds weights only. The optimizer starts afresh, so the run is not exact.")
         optimizers = [state["optimizer"], *state.get("other_optimizers", ())]
@@ -73,7 +81,7 @@ class RunState:
                 for group, rate in zip(saved["param_groups"], state["rates"][index], strict=True):
                     group["lr"] = rate
             if saved is not None:
-                schedule.restore(saved, scheduler)
+                schedule.restore(saved, scheduler, is_same=not changed & {"optimizer settings", "weight_decay"})
 
     def _named_callbacks(self) -> list[tuple[str, Callback]]:
         seen: Counter[str] = Counter()

@@ -150,7 +150,7 @@ class Truncated(Updating):
         self._owners = {id(part): number for number, each in enumerate(parts) for part in each}
         self._before: dict[int, Any] = {}
         turns = []
-        for place in range(max(self.runtime.gather(max(map(len, parts), default=1)))):
+        for place in range(max(self.runtime.gather(max([1, *map(len, parts)])))):
             self._after: dict[int, Any] = {}
             batches = [each[place] for each in parts if place < len(each)]
             for index in self._due(window.step):
@@ -161,7 +161,7 @@ class Truncated(Updating):
 
     def _parts_of(self, batch: MicroBatch) -> list[MicroBatch]:
         parts = self.step.split(batch.features) if batch.targets else []
-        return [counted(dataclasses.replace(batch, features=part, targets=batch.size), self.step) for part in parts]
+        return [counted(self.backward.batcher.part_of(batch, part), self.step) for part in parts]
 
     def _call_step(self, batch: MicroBatch) -> dict[str, Any] | None:
         self.step.state = self._before.get(self._owners[id(batch)])
@@ -196,10 +196,12 @@ class Manual(Updating):
         self._pending = torch.zeros((), device=device)
         self.step._backward, self.step._update = self._backward, self._update
         self.backward.seed(window.step)
+        self.backward.begin()
         values = (self._call_step(batch) if batch.targets else None) or {}
         loss = torch.as_tensor(values.pop("loss", self._pending)).detach().float().reshape(()).to(device)
         totals = Totals(loss, batch.targets, {name: float(_detached(value)) for name, value in values.items()})
         turns = self._turns or [Turn(0, totals, self.updates[0].idle(loss))]
+        self.backward.undo_if(torch.stack([~loss.isfinite(), *(turn.applied.is_bad for turn in turns)]).any())
         return [dataclasses.replace(turn, totals=totals) for turn in turns]
 
     def state_dict(self) -> dict[str, Any]:
