@@ -18,6 +18,8 @@ IGNORED_LABEL = -100
 
 def group_by_length(lengths: Sequence[int], group_cost: int) -> list[list[int]]:
     """Group positions of `lengths` so that padded tokens, plus `group_cost` tokens a group, are fewest."""
+    if len(lengths) * max(lengths) - sum(lengths) < group_cost:
+        return [list(range(len(lengths)))]
     counts = Counter(lengths)
     widths = sorted(counts)
     cheapest: list[tuple[int, int]] = [(0, 0)]  # for the first n widths: the cost, and where their last group starts

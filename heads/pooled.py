@@ -56,13 +56,17 @@ class PooledHead(Head):
 
     def logits(self, features: Batch) -> Tensor:
         """`[examples, outputs]`, in fp32."""
-        parts = [features] if isinstance(features, Mapping) else features
-        pooled = torch.cat([self._pool(part) for part in parts], -1).reshape(-1, self._pooled_size)
+        pooled = self.pooled(features)
         if self.pooler is not None:
             pooled = self.pooler(pooled).tanh()
         if self.dense is not None:
             pooled = functional.gelu(self.dense(self.dropout(pooled)))
         return self.classifier(self.dropout(pooled)).float()
+
+    def pooled(self, features: Batch) -> Tensor:
+        """Each example's inputs side by side."""
+        parts = [features] if isinstance(features, Mapping) else features
+        return torch.cat([self._pool(part) for part in parts], -1).reshape(-1, self._pooled_size)
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
         """Those that train at the body's learning rate."""

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from heads.layout import Features, find_labels, packed_states
+from heads.layout import find_labels
 from heads.pooled import Batch, PooledHead, first_input
-
-_LEAST_VARIANCE = 1e-3  # cosines that hardly vary would get a slope that magnifies dropout's noise
 
 
 class RegressionHead(PooledHead):
     """Returns `(mean squared error in standard units, values [examples] in the targets' own units)`.
 
     `targets` holds the training targets. Their mean and standard deviation are saved with the weights,
-    and let one learning rate suit every scale. `compares_pair` adds a multiple of the cosine between the mean states
-    of a pair's two texts, which `token_type_ids` tells apart: a linear layer would have to learn that from nothing.
+    and let one learning rate suit every scale. With `compares_pair`, an example's two `inputs` are read apart, and the
+    value is a straight line through the cosine of their pooled states.
     """
 
     accepts_packed = True
@@ -47,30 +45,37 @@ class RegressionHead(PooledHead):
         self.register_buffer("mean", values.mean())
         self.register_buffer("scale", values.std(correction=0))
         self._config["compares_pair"] = compares_pair
-        self.comparison = nn.Linear(1, 1) if compares_pair else None
+        if compares_pair:
+            if (inputs, body) != (2, "linear"):
+                raise ValueError("compares_pair needs inputs=2 and the linear body.")
+            self.classifier = nn.Linear(1, 1)
 
     def forward(self, features: Batch) -> tuple[Tensor | None, Tensor]:
         standard, targets = self.logits(features)[:, 0], self.targets(features)
-        if self.comparison is not None:
-            with torch.autocast(standard.device.type, enabled=False):
-                standard = standard + self.comparison(_pair_cosines(first_input(features)))[:, 0]
         values = self.mean + self.scale * standard.double()
         if targets is None:
             return None, values
         return functional.mse_loss(standard, ((targets.to(standard.device) - self.mean) / self.scale).float()), values
 
+    def logits(self, features: Batch) -> Tensor:
+        if not self._config["compares_pair"]:
+            return super().logits(features)
+        cosines = self.cosines(features)
+        with torch.autocast(cosines.device.type, enabled=False):
+            return self.classifier(cosines[:, None])
+
+    def cosines(self, features: Batch) -> Tensor:
+        """`[examples]`, between each one's two inputs."""
+        return functional.cosine_similarity(*self.pooled(features).float().chunk(2, 1))
+
     @torch.no_grad()
-    def start_from_cosines(self, batches: Iterable[Features]) -> None:
-        """Begin as the least-squares line through the cosines of some labelled batches of an upstream's output."""
-        assert self.comparison is not None
-        pairs = [(_pair_cosines(features)[:, 0], self.targets(features)) for features in batches]
-        cosines, targets = (torch.cat(column).double() for column in zip(*pairs, strict=True))
-        covariances = torch.stack([cosines, (targets - self.mean) / self.scale]).cov()
-        slope = covariances[0, 1] / (covariances[0, 0] + _LEAST_VARIANCE)
-        self.comparison.weight.fill_(slope)
-        self.comparison.bias.fill_(-slope * cosines.mean())
-        self.classifier.weight.zero_()
-        self.classifier.bias.zero_()
+    def start_from(self, cosines: Tensor, targets: Tensor) -> None:
+        """Begin as the least-squares line through these."""
+        standard = (targets - self.mean) / self.scale
+        covariances = torch.stack([cosines.double(), standard]).cov()
+        slope = covariances[0, 1] / covariances[0, 0]
+        self.classifier.weight.fill_(slope)
+        self.classifier.bias.fill_(standard.mean() - slope * cosines.mean())
 
     def targets(self, features: Batch) -> Tensor | None:
         """The targets of a batch in double precision. `label_remainder` holds what fp32 labels have lost."""
@@ -78,15 +83,3 @@ class RegressionHead(PooledHead):
         if (labels := find_labels(features)) is None:
             return None
         return torch.as_tensor(labels, dtype=torch.float64).flatten() + features.get("label_remainder", 0)
-
-
-def _pair_cosines(features: Features) -> Tensor:
-    """`[sequences, 1]`."""
-    if "token_type_ids" not in features:
-        raise ValueError("compares_pair needs the feature 'token_type_ids', which this tokenizer does not give.")
-    states, layout = packed_states(features)
-    types = features["token_type_ids"]
-    is_second = (types[0] if "layout" in features else types[features["attention_mask"].bool()]) > 0
-    members = layout.sequence_ids == torch.arange(layout.sequences, device=states.device)[:, None]
-    first, second = ((members & part).float() @ states.float() for part in (~is_second, is_second))
-    return functional.cosine_similarity(first, second)[:, None]

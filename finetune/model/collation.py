@@ -91,6 +91,8 @@ def _stack(values: list[Any], fill: int) -> Any:
     """A tensor, padded if the rows are ragged. Values that do not form one stay a list."""
     if all(type(value) is int for value in values):
         return torch.tensor(values) if max(map(abs, values)) < 2**63 else values
+    if (whole := _stack_whole_numbers(values, fill)) is not None:
+        return whole
     try:
         rows = [value if isinstance(value, Tensor) else torch.tensor(value) for value in values]
     except (TypeError, ValueError, RuntimeError):
@@ -104,6 +106,22 @@ def _stack(values: list[Any], fill: int) -> Any:
     if rows[0].dim() == 0:
         return torch.stack(rows)
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill)
+
+
+def _stack_whole_numbers(values: list[Any], fill: int) -> Tensor | None:
+    """The usual case in numpy, which takes a fraction of the time: on a GPU a short step waits for this."""
+    if not all(type(value) is list or (type(value) is np.ndarray and value.ndim) for value in values):
+        return None
+    try:
+        rows = [np.asarray(value) for value in values]
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if {(row.dtype.type, row.ndim) for row in rows} not in ({(np.int64, 1)}, {(np.bool_, 1)}):
+        return None
+    stacked = np.full((len(rows), max(map(len, rows))), fill, rows[0].dtype)
+    for place, row in enumerate(rows):
+        stacked[place, : len(row)] = row
+    return torch.from_numpy(stacked)
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -132,10 +150,10 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 def to_device(value: Any, device: torch.device | str) -> Any:
     if torch.device(device).type != "cuda":
         return map_tensors(value, lambda tensor: tensor.to(device))
-    return map_tensors(value, lambda tensor: pinned(tensor).to(device, non_blocking=True))
+    return map_tensors(value, lambda tensor: _pinned(tensor).to(device, non_blocking=True))
 
 
-def pinned(tensor: Tensor) -> Tensor:
+def _pinned(tensor: Tensor) -> Tensor:
     """A copy from pinned memory does not wait for the GPU, so the host prepares batches while earlier ones run."""
     return (
         tensor.contiguous().pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
@@ -45,10 +46,10 @@ class SplitHead:
         if self._other_inputs & features.keys() or mask.shape != ids.shape or not _is_padded_on_the_right(mask):
             return None
         is_per_token = labels is not None and labels.shape == ids.shape and not labels.is_floating_point()
-        if is_per_token and (labels[~mask] != IGNORED_LABEL).any():  # type: ignore[index]
+        if is_per_token and (_real(labels, ~mask) != IGNORED_LABEL).any():  # type: ignore[index]
             return None
         keys = [key for key in _TOKEN_KEYS if key in features]
-        prepared = {key: features[key][mask][None] for key in keys} | {
+        prepared = {key: _real(features[key], mask) for key in keys} | {
             "layout": Layout.of(mask.sum(1).tolist(), group_cost, 0 if self._task else ids.shape[1]),
             "packed_keys": {key: self._pad_id if key == "input_ids" else 0 for key in keys},
             "split_head": True,
@@ -60,7 +61,7 @@ class SplitHead:
         assert labels is not None
         if self._task == "causal-lm":
             labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
-        return prepared | _targets(labels[mask][None])
+        return prepared | _targets(_real(labels, mask))
 
     def run(self, features: Features) -> Features:
         model = self._model
@@ -157,7 +158,12 @@ def _with(module: Any, stand_ins: Mapping[Any, nn.Module]) -> Any:
 
 def _targets(labels: Tensor) -> Features:
     counted = labels != IGNORED_LABEL
-    return {"target_places": counted.nonzero(), "target_ids": labels[counted]}
+    return {"target_places": torch.from_numpy(np.argwhere(counted.numpy())), "target_ids": _real(labels, counted)[0]}
+
+
+def _real(values: Tensor, mask: Tensor) -> Tensor:
+    """`values[mask]` as one row. torch would wake all its threads for so little."""
+    return torch.from_numpy(values.numpy()[mask.numpy()][None])
 
 
 def _is_padded_on_the_right(mask: Tensor) -> bool:

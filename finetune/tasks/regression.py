@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from evaluators import Evaluator
@@ -26,7 +28,8 @@ from heads.regression import RegressionHead
 logger = logging.getLogger("finetune")
 
 _FAR_FROM_STANDARD = 20
-_ROWS_TO_START_FROM, _ROWS_IN_A_BATCH = 128, 16
+_ROWS_TO_JUDGE_BY, _ROWS_IN_A_BATCH = 256, 32
+_CORRELATION_TO_COMPARE = 0.75
 
 
 class Regression(PooledTask):
@@ -47,6 +50,11 @@ class Regression(PooledTask):
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
         return model
+
+    def encode(self, rows: Sequence[Any]) -> list[Any]:
+        if self.model.head.get_config().get("compares_pair"):
+            rows = [_apart(row) if isinstance(row, Mapping) and "text_pair" in row else row for row in rows]
+        return super().encode(rows)
 
     def encode_label(self, example: dict[str, Any], key: str) -> None:
         try:
@@ -79,13 +87,31 @@ class Regression(PooledTask):
         return [{"value": value} for value in output.tolist()]
 
 
+def _apart(row: Mapping[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in row.items() if key not in ("text", "text_pair")}
+    return {"texts": [row.get("text"), row["text_pair"]], **rest}
+
+
 def _compare_pairs(model: Model, rows: Rows, targets: Any) -> None:
-    upstream, config = model.upstream, model.head.get_config()
-    sample = (rows[place] for place in range(0, len(rows), -(-len(rows) // _ROWS_TO_START_FROM)))
-    examples = upstream.encode([{key: row[key] for key in ("text", "text_pair", "label")} for row in sample])
-    if not any(examples[0].get("token_type_ids", ())) or len(examples) < _ROWS_IN_A_BATCH:
-        return
-    model[-1] = RegressionHead(targets=targets, **config | {"compares_pair": True})
-    batches = (examples[start : start + _ROWS_IN_A_BATCH] for start in range(0, len(examples), _ROWS_IN_A_BATCH))
+    """Read a pair's texts apart if the pretrained model's cosine between them already follows the targets.
+
+    A sentence-embedding model keeps what it knows that way. Any other does better with both texts in one sequence.
+    """
+    upstream = model.upstream
+    head = RegressionHead(targets=targets, **model.head.get_config() | {"inputs": 2, "compares_pair": True})
+    sample = [rows[place] for place in range(0, len(rows), -(-len(rows) // _ROWS_TO_JUDGE_BY))]
+    examples = upstream.encode([{"texts": [row["text"], row["text_pair"]]} for row in sample])
     with evaluating(upstream):
-        model.head.start_from_cosines(upstream(upstream.collate(batch)) for batch in batches)
+        starts = range(0, len(examples), _ROWS_IN_A_BATCH)
+        batches = (upstream.collate(examples[start : start + _ROWS_IN_A_BATCH]) for start in starts)
+        cosines = torch.cat([head.cosines(upstream(batch)) for batch in batches])
+    values = torch.tensor([row["label"] for row in sample], dtype=torch.float64)
+    correlation = float(torch.stack([cosines.double(), values]).corrcoef()[0, 1])
+    if len(sample) >= _ROWS_IN_A_BATCH and abs(correlation) >= _CORRELATION_TO_COMPARE:
+        logger.info(
+            "The model's cosine between a pair's texts already follows the targets (Pearson %.2f), so they are read "
+            "apart and compared. --pooling mean reads them as one sequence.",
+            correlation,
+        )
+        head.start_from(cosines, values)
+        model[-1] = head

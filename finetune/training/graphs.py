@@ -47,6 +47,12 @@ class Graphs:
         self._modules, self._weights = list(model.modules()), list(model.parameters())
         heads = {part for module in list(model)[1:] for part in module.modules()}
         self._adjustable = [module for module in self._modules if module in heads or not _is_known(module)]
+        self._hooks = [
+            hooks
+            for each in self._modules
+            for hooks in (each._forward_hooks, each._forward_pre_hooks, each._backward_hooks)
+        ]
+        self._buffers = [module._buffers for module in self._modules if module._buffers]
         self._addresses = self._present_addresses()
         self._dropouts = [module for module in self._modules if isinstance(module, nn.Dropout)]
         self._ragged = getattr(model.head, "_ragged_features", ()) if _is_known(model.head) else None
@@ -62,17 +68,17 @@ class Graphs:
         if not self._is_checked:
             self._check_filler(loss_of, features, filled)
 
-        def work(inputs: tuple[Any, Tensor]) -> tuple[Tensor, list[int]]:
+        def work(inputs: tuple[Any, Tensor]) -> tuple[Tensor, frozenset[int]]:
             part = loss_of(inputs[0]).float() * inputs[1]
             if not part.requires_grad:  # all that it depends on is frozen
-                return part, []
+                return part, frozenset()
             places = [place for place, weight in enumerate(self._weights) if weight.requires_grad]
             found = torch.autograd.grad(part * scale, [self._weights[place] for place in places], allow_unused=True)
             used = {place: gradient for place, gradient in zip(places, found, strict=True) if gradient is not None}
             for place in used.keys() - self._gradients.keys():
                 self._gradients[place] = torch.zeros_like(self._weights[place])
             torch._foreach_add_([self._gradients[place] for place in used], list(used.values()))
-            return part.detach(), list(used)
+            return part.detach(), frozenset(used)
 
         attributes = self._attributes()
         part, used = self._replays.call(work, (filled, torch.tensor(share)), (self._modes(), attributes))
@@ -98,7 +104,7 @@ class Graphs:
         self._is_checked = True
 
     def _modes(self) -> Hashable:
-        if any(each._forward_hooks or each._forward_pre_hooks or each._backward_hooks for each in self._modules):
+        if any(self._hooks):
             raise RuntimeError("a replay would not call the model's hooks")
         if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in self._weights):
             raise RuntimeError("a replay would not call the weights' hooks")
@@ -116,7 +122,7 @@ class Graphs:
         return tuple(value for value in values if isinstance(value, int | float | str))
 
     def _present_addresses(self) -> list[int]:
-        buffers = [buffer for module in self._modules if module._buffers for buffer in module._buffers.values()]
+        buffers = [buffer for each in self._buffers for buffer in each.values()]
         others = [value for module in self._adjustable for value in vars(module).values()]
         return [each.data_ptr() for each in (*self._weights, *buffers, *others) if isinstance(each, Tensor)]
 

@@ -14,7 +14,7 @@ from finetune.training.stepper import Outcome
 
 logger = logging.getLogger("finetune")
 
-_STEPS_BETWEEN_READS = 20
+_STEPS_BETWEEN_READS = 10
 _MOST_NAMED = 32
 
 
@@ -24,6 +24,7 @@ class Guard:
         # A read makes the host wait for a GPU, and costs nothing on a CPU.
         self._capacity = 1 if device.type == "cpu" or max_bad_steps == 1 else _STEPS_BETWEEN_READS
         self._pending: list[Outcome] = []
+        self._under_way: list[tuple[list[Outcome], torch.Tensor, Any]] = []
         self.skipped_steps = 0
         self._in_a_row = 0
 
@@ -32,11 +33,9 @@ class Guard:
         self._pending.append(outcome)
         return len(self._pending) >= self._capacity
 
-    def read(self) -> Iterator[dict[str, Any]]:
-        """A record for each step since the last read."""
-        pending, self._pending = self._pending, []
-        rows = torch.stack([outcome.values for outcome in pending]).tolist() if pending else []
-        for outcome, (loss, norm, skipped, overflowed, scale) in zip(pending, rows, strict=True):
+    def read(self, is_routine: bool = False) -> Iterator[dict[str, Any]]:
+        """A record for each step since the last read. A routine one leaves a GPU's latest steps for the next."""
+        for outcome, (loss, norm, skipped, overflowed, scale) in self._arrived(is_routine and self._capacity > 1):
             record = {"step": outcome.step, "epoch": outcome.epoch + 1, "loss_train": loss if outcome.targets else None}
             record |= {"lr": outcome.lr, "grad_norm": norm}
             if self._precision == "fp16":
@@ -67,6 +66,23 @@ class Guard:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped_steps, self._in_a_row = state["skipped_steps"], state["in_a_row"]
+
+    def _arrived(self, leaves_latest: bool) -> list[tuple[Outcome, list[float]]]:
+        """Waiting for the latest would leave the GPU with nothing to do while the host writes the logs."""
+        if self._pending:
+            values = torch.stack([outcome.values for outcome in self._pending])
+            copy = values.to("cpu", non_blocking=values.is_cuda)
+            self._under_way.append(
+                (self._pending, copy, torch.cuda.current_stream().record_event() if values.is_cuda else None)
+            )
+            self._pending = []
+        arrived: list[tuple[Outcome, list[float]]] = []
+        while len(self._under_way) > leaves_latest:
+            outcomes, copy, event = self._under_way.pop(0)
+            if event is not None:
+                event.synchronize()
+            arrived += zip(outcomes, copy.tolist(), strict=True)
+        return arrived
 
     def _report(self, outcome: Outcome, loss: float, norm: float) -> None:
         if not math.isfinite(loss):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import random
 import warnings
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.model.collation import map_tensors, pinned, to_device
+from finetune.model.collation import map_tensors, to_device
 
 logger = logging.getLogger("finetune")
 
 _MOST_GRAPHS = 96
+_ALIGNMENT = 256
 
 
 class CudaRecorder:
@@ -42,8 +44,32 @@ class CudaRecorder:
         return graph.replay, results
 
 
+class _Inputs:
+    """A graph's inputs lie in one block, so that a single copy from pinned memory brings all that the host has."""
+
+    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
+        sizes = (-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
+        *self._starts, size = itertools.accumulate(sizes, initial=0)
+        self._block = torch.zeros(size, dtype=torch.uint8, device=device)
+        self.places = self._views(self._block, tensors)
+
+    def fill(self, tensors: list[Tensor]) -> None:
+        staged = torch.empty(len(self._block), dtype=torch.uint8, pin_memory=self._block.is_cuda)
+        for view, tensor in zip(self._views(staged, tensors), tensors, strict=True):
+            if tensor.is_cpu:
+                view.copy_(tensor)
+        self._block.copy_(staged, non_blocking=True)
+        for place, tensor in zip(self.places, tensors, strict=True):
+            if not tensor.is_cpu:
+                place.copy_(tensor)
+
+    def _views(self, block: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+        parts = zip(self._starts, tensors, strict=True)
+        return [block[start : start + like.nbytes].view(like.dtype).view(like.shape) for start, like in parts]
+
+
 class _Graph(NamedTuple):
-    inputs: list[Tensor]
+    inputs: _Inputs
     replay: Callable[[], None]
     results: Any
 
@@ -70,10 +96,9 @@ class Replays:
             if signature not in self._seen or len(self._graphs) >= _MOST_GRAPHS:
                 self._note(signature)
                 return function(to_device(inputs, self._device))
-            self._graphs[signature] = self._record(function, inputs)
+            self._graphs[signature] = self._record(function, inputs, tensors)
         graph = self._graphs[signature]
-        for place, tensor in zip(graph.inputs, tensors, strict=True):
-            place.copy_(pinned(tensor) if place.is_cuda else tensor, non_blocking=True)
+        graph.inputs.fill(tensors)
         graph.replay()
         return map_tensors(graph.results, torch.clone)
 
@@ -84,15 +109,13 @@ class Replays:
             self._has_warned = True
             logger.info("Steps take too many different forms, so new ones run without CUDA graphs.")
 
-    def _record(self, function: Callable[[Any], Any], inputs: Any) -> _Graph:
-        places: list[Tensor] = []
-
-        def place(tensor: Tensor) -> Tensor:
-            places.append(tensor.to(self._device, copy=True))
-            return places[-1]
-
-        fixed, before = map_tensors(inputs, place), _host_random_state()
-        graph = _Graph(places, *self._recorder.record(lambda: function(fixed)))
+    def _record(self, function: Callable[[Any], Any], inputs: Any, tensors: list[Tensor]) -> _Graph:
+        block = _Inputs(tensors, self._device)
+        block.fill(tensors)
+        places = iter(block.places)
+        fixed, before = map_tensors(inputs, lambda _: next(places)), _host_random_state()
+        # Copies, since `torch.compile` would take views of one block for other inputs than the warm-up's.
+        graph = _Graph(block, *self._recorder.record(lambda: function(map_tensors(fixed, torch.clone))))
         if _host_random_state() != before:
             raise RuntimeError("the model draws random numbers on the host")
         return graph

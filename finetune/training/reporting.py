@@ -41,13 +41,13 @@ class Reporter:
         }
         outcome.extras |= run._take_logged() | {f"{name}_total": total for name, total in self._totals.items() if total}
         if self.guard.add(outcome):
-            self.flush()
+            self.flush(is_routine=True)
 
-    def flush(self, with_latest: bool = False) -> None:
+    def flush(self, with_latest: bool = False, is_routine: bool = False) -> None:
         """`with_latest` records the latest step whatever the interval, as before an evaluation and at the end."""
         callbacks = self._run._callbacks
-        for number, record in enumerate(self.guard.read()):
-            if not number:  # the device has caught up
+        for number, record in enumerate(self.guard.read(is_routine)):
+            if not number:
                 self._measure()
             is_due = record["step"] % self._log_steps == 0 or "skipped" in record
             self._held_back = None if is_due else record
