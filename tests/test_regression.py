@@ -126,3 +126,23 @@ def test_the_example_runs(bert_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--model", str(bert_folder), "--output", str(tmp_path), "--epochs", "1"])
     runpy.run_path(str(Path(__file__).parents[1] / "examples/regression.py"))
     assert "'value'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("follows", [True, False])
+def test_a_pair_is_read_apart_only_where_the_pretrained_cosine_follows_the_targets(follows, bert_folder, tmp_path):
+    firsts, seconds = ([row["text"] for row in tiny.rows(40, seed)] for seed in (1, 2))
+    upstream, pairs = finetune.Upstream(bert_folder).eval(), list(zip(firsts, seconds, strict=True))
+
+    def mean_state(text):
+        return upstream.transformer(**upstream.tokenizer(text, return_tensors="pt"))[0][0].mean(0)
+
+    distances = [50 - 50 * torch.cosine_similarity(*map(mean_state, pair), dim=0).item() for pair in pairs]
+    scores = distances if follows else np.random.default_rng(0).random(40)
+    table = [{"sentence1": a, "sentence2": b, "score": score} for (a, b), score in zip(pairs, scores, strict=True)]
+    train = tiny.write_csv(tmp_path / "train.csv", table)
+    finetune.train(model=bert_folder, train=train, output=tmp_path / "run", task="regression", max_steps=1)
+    loaded = finetune.load(tmp_path / "run")
+    assert loaded.model.head.get_config()["compares_pair"] == follows
+    assert loaded.predict(pairs) == loaded.predict_file(train)
+    if follows:  # the first step's rate is 0
+        assert [record["value"] for record in loaded.predict(pairs)] == pytest.approx(distances, abs=1e-3)

@@ -54,7 +54,7 @@ class LanguageTask(FileTask):
 
     @classmethod
     def load_model(cls, settings: RunSettings, longest: int) -> Model:
-        """Logits take length x vocabulary numbers, so without --max-length a sequence is at most `longest`."""
+        """Memory grows with the length, so without --max-length a sequence is at most `longest`."""
         location = pretrained_location(str(settings.model))
         upstream = Upstream(load_language_model(location, cls.name), location, max_length=settings.max_length)
         if settings.max_length is None:

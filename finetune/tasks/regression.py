@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ logger = logging.getLogger("finetune")
 _FAR_FROM_STANDARD = 20
 _ROWS_TO_JUDGE_BY, _ROWS_IN_A_BATCH = 256, 32
 _CORRELATION_TO_COMPARE = 0.75
+_COMPARING_LR_FACTOR = 0.5
 
 
 class Regression(PooledTask):
@@ -50,6 +52,10 @@ class Regression(PooledTask):
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
         return model
+
+    def rules(self) -> Rules:
+        is_comparing = self.model.head.get_config().get("compares_pair")
+        return dataclasses.replace(super().rules(), lr_factor=_COMPARING_LR_FACTOR) if is_comparing else super().rules()
 
     def encode(self, rows: Sequence[Any]) -> list[Any]:
         if self.model.head.get_config().get("compares_pair"):
