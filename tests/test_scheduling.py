@@ -115,7 +115,7 @@ def test_freezing_until_and_from_an_epoch(tmp_path):
     assert_resumes(tmp_path, options)
 
 
-@pytest.mark.parametrize("dev", [None, loader(4, seed=2)])
+@pytest.mark.parametrize("dev", [None, loader(4, seed=2)], ids=["alone", "scored"])
 def test_the_moving_average_is_scored_and_saved_and_training_goes_on_without_it(dev, tmp_path):
     model, reference = network(), network()
     result = fit(tmp_path / "run", model, dev, ema_decay=0.8, keep="last")

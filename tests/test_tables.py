@@ -245,7 +245,7 @@ def test_json_lines(read, name):
         ("a.json", '[{"text": "a"}, ["b"]]', "item 2: found a JSON list"),
         ("a.json", '[{"text": "a"},\n{"text": "b"', "line 2: not valid JSON"),
         ("a.jsonl", '{"a": 1}\n{"a": ' + "[" * 100 + "]" * 100 + "}", "line 2: the JSON is nested too deeply"),
-        ("a.csv", gzip.compress(b"text,label\n" * 9)[:-9], "damaged"),
+        ("a.csv", gzip.compress(b"text,label\n" * 9, mtime=0)[:-9], "damaged"),
         ("a.parquet", b"PAR1\x15rest", "damaged"),
         ("a.xlsx", b"PK\x03\x04rest", "cannot be read as a spreadsheet"),
     ],
