@@ -12,7 +12,7 @@ import torch
 from resumable import At, Weights, bits, checkpoint_steps, crashed, outcome, paused, resumed, trainer
 
 import finetune
-from finetune.training import loop
+from finetune.training import checkpointer
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from finetune.training import loop
 )
 def test_checkpoints_go_by_the_clock_steps_or_epochs(tmp_path, monkeypatch, options, steps):
     steps_taken = []
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: 120 * len(steps_taken)))
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: 120 * len(steps_taken)))
     trainer(tmp_path, At(range(10), steps_taken.append), **{"keep_checkpoints": 9} | options).fit()
     assert checkpoint_steps(tmp_path) == steps
 
@@ -129,7 +129,7 @@ def test_nothing_is_pickled(tmp_path, monkeypatch):
         if name.endswith(".json"):
             json.loads(content)
         else:
-            assert name.endswith((".safetensors", "metrics.jsonl", "log.out"))
+            assert name.endswith((".safetensors", "metrics.jsonl", "speed.jsonl", "log.out"))
     for module, name in ((pickle, "load"), (pickle, "loads"), (torch, "load"), (torch, "save")):
         monkeypatch.setattr(module, name, None)
     assert resumed(tmp_path).fit().steps == 9

@@ -80,7 +80,7 @@ def test_the_source_is_encoded_and_has_the_fingerprint_of_the_list(stored):
     task, rows = task_of(tiny.classifier()), tiny.rows(12)
     batcher = Batcher(task.model, task.encode)
     large, small = (open_source(data, batcher, 0, True) for data in (encoded(task, stored(rows)), rows))
-    draw = next(large.draws(12))
+    draw = next(large.draws(lambda epoch: 12))
     assert large.is_encoded and large.fingerprint() == small.fingerprint()
     assert large.fetch(draw, range(12)) == small.fetch(draw, range(12))
 

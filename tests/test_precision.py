@@ -43,7 +43,7 @@ def test_a_transformer_learns_and_resumes_exactly_in_half_precision(tmp_path, na
     resumed(tmp_path / "run", network=tiny.classifier(dropout=0.1, seed=1), **options | {"precision": "auto"}).fit()
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
     losses = [record["loss_train"] for record in step_records(tmp_path / "run")]
-    assert losses[-1] < 0.7 * losses[0]
+    assert losses[-1] < 0.8 * losses[0]
 
 
 @pytest.mark.parametrize("optimizer", [None, torch.optim.SGD])

@@ -22,6 +22,12 @@ from finetune.training import sealed
 OPTIONS = {"scores": {1: 1, 2: 2, 3: 3}, "eval_steps": 1, "checkpoint_steps": 1, "keep_checkpoints": 1, "epochs": 1}
 
 
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    """These kills are copies of a folder, which do not depend on a sync."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
 class Disk:
     """While `is_armed`, calls `before()` ahead of each operation that changes the disk."""
 
@@ -68,8 +74,8 @@ class Disk:
 
 
 def state_of(folder):
-    """Equal for two folders that differ only in their log and in the random parts of names."""
-    named = (f"{name} {content}" for name, content in files(folder).items() if name != "log.out")
+    """Equal for two folders that differ only in their log, their speeds and in the random parts of names."""
+    named = (f"{name} {content}" for name, content in files(folder).items() if name not in ("log.out", "speed.jsonl"))
     return sorted(re.sub(r"(step-\d{8})-\w{6}|(partial)-\w{12}", r"\1\2", entry) for entry in named)
 
 

@@ -122,7 +122,7 @@ def test_wandb_continues_its_run_and_logs_repeated_steps_again(tmp_path, offline
     assert [(run.run_id, run.project, run.display_name) for run in runs] == [(runs[0].run_id, "tickets", "first")] * 2
     assert values(runs[0].config.update).items() >= vars(CONFIG).items()
     assert json.loads((tmp_path / "run/hyperparams.json").read_text()) == vars(CONFIG)
-    for records, steps, exit_code in zip(launches, (range(1, 8), range(5, 11)), (1, 0), strict=True):
+    for records, steps, exit_code in zip(launches, (range(1, 7), range(5, 11)), (1, 0), strict=True):
         rows = [values(record.history.item) for record in records if record.HasField("history")]
         assert [row["step"] for row in rows if "loss_train" in row] == list(steps)
         assert [row["_step"] for row in rows] == list(range(len(rows)))

@@ -124,6 +124,9 @@ def _load(factory: Any, name: str, may_lack_head: bool = False, **options: Any) 
         raise FinetuneError(
             f"{name} lacks {len(missing)} of the model's weights, first {missing[0]}. Use a complete checkpoint."
         )
+    # Weights that stay mapped from the file lie wherever its header ends, and BLAS rounds by their alignment.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
     return model
 
 

@@ -32,7 +32,11 @@ class SplitHead:
 
     def prepare(self, features: Any, group_cost: int, loss_only: bool) -> Features | None:
         """On the host. None leaves the batch to the model's plain forward."""
-        if not isinstance(features, Mapping) or not isinstance(ids := features.get("input_ids"), Tensor):
+        if (
+            _has_hooks(self._model)
+            or not isinstance(features, Mapping)
+            or not isinstance(ids := features.get("input_ids"), Tensor)
+        ):
             return None
         labels = find_labels(features)
         if ids.dim() != 2 or ids.device.type != "cpu" or not isinstance(labels, Tensor | None):
@@ -76,9 +80,11 @@ class SplitHead:
     def check(self, sequences: list[Tensor]) -> str | None:
         """Why the parts cannot stand for the model, or None if they equal its plain forward on a probe."""
         model = self._model
+        if _has_hooks(model):
+            return "its hooks expect its usual inputs"
         if self._task is not None:
             projection = model.get_output_embeddings()
-            if type(projection) is not nn.Linear or projection._forward_hooks or projection._forward_pre_hooks:
+            if type(projection) is not nn.Linear or _has_hooks(projection):
                 return "its output layer is not a plain linear one"
             if getattr(model.config, "final_logit_softcapping", None):  # too slight to show on every probe
                 return "it caps its logits"
@@ -154,6 +160,10 @@ def _with(module: Any, stand_ins: Mapping[Any, nn.Module]) -> Any:
     changed = copy.copy(module)
     changed._modules = children
     return changed
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _targets(labels: Tensor) -> Features:
