@@ -134,7 +134,7 @@ def test_gradient_norms_by_module_and_of_any_order(order, tmp_path):
     fit(tmp_path, log_grad_norms=2, grad_norm_order=order, max_steps=1)
     reference, (inputs, targets) = network(), next(iter(loader()))
     MSE(reference(inputs), targets).backward()
-    for name, module in (("total", reference), ("0.3", reference[3])):
+    for name, module in (("total", reference), ("upstream.3", reference[3])):
         expected = torch.cat([weight.grad.flatten() for weight in module.parameters()]).norm(float(order))
         assert tiny.metrics(tmp_path)[0][f"grad_norm_{order}/{name}"] == pytest.approx(expected.item(), rel=1e-5)
 

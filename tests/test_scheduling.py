@@ -177,6 +177,11 @@ def test_a_least_improvement_and_a_least_number_of_epochs(options, epochs, best,
     assert_resumes(tmp_path, lambda model: options | {"dev_data": loader(4)}, pause_at=12)
 
 
+def test_the_step_at_which_the_least_epochs_end_a_run_is_scored(tmp_path):
+    fit(tmp_path, network(), loader(4), step=Scripted(1, 1, 1), eval_steps=3, patience=1, min_epochs=2)
+    assert [record["step"] for record in tiny.metrics(tmp_path) if "eval_score_dev" in record] == [3, 6, 9, 10]
+
+
 def test_the_command_line_takes_these_and_resumes_with_them(bert_folder, tmp_path):
     train, run = tiny.write_csv(tmp_path / "train.csv", tiny.rows(40)), tmp_path / "run"
     flags = (

@@ -121,7 +121,7 @@ def test_a_none_batch_is_skipped_with_a_notice(tmp_path, caplog):
     result = fit(tmp_path / "holed", model, holed, holed, keep="last")
     assert result.scores == pytest.approx(fit(tmp_path / "whole", reference, dev=loader(), keep="last").scores)
     assert_same_weights(model, reference)
-    assert "Batch 2 of epoch 3 is None and is skipped" in caplog.text
+    assert "Batch 3 of epoch 3 is None and is skipped" in caplog.text
 
 
 def test_nested_batches_reach_the_device():

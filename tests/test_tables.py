@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import reading
 
+import finetune
 from finetune.errors import FinetuneError
 
 ROWS = [
@@ -271,3 +272,10 @@ def test_random_characters_give_a_table_or_a_clear_error(read):
         with contextlib.suppress(FinetuneError):
             table = read(content, generator.choice(["a.csv", "a.tsv", "a.txt", "a.jsonl"]))
             assert len(table.rows) == len(table.lines) > 0
+
+
+@pytest.mark.parametrize(("label", "is_odd"), [("#N/A", True), ("1.0", True), ("#1", False)])
+def test_labels_that_a_spreadsheet_made_get_a_warning(label, is_odd, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"text,label\nthe cat,1\nthe dog,2\nthe fox,{label}\n")
+    warnings = finetune.inspect(path, task="classification")["warnings"]
+    assert any("spreadsheet" in warning and label in warning for warning in warnings) == is_odd

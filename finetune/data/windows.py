@@ -121,7 +121,8 @@ class Windows(Dataset):
             seed_host(self.seed, "collate", step, slots[0])
             if self.source.holds_batches:
                 if items[0] is None:
-                    logger.warning("Batch %d of epoch %d is None and is skipped.", draw.ids[slots[0]], draw.epoch + 1)
+                    number = draw.ids[slots[0]] + 1
+                    logger.warning("Batch %d of epoch %d is None and is skipped.", number, draw.epoch + 1)
                 batches.append(self.batcher.ready(items[0], self.seed, draw.epoch))
                 truncated += count_truncated(batches[-1].examples or [])
                 continue

@@ -44,7 +44,7 @@ class Judge:
         progress, steps, epochs = self.progress, self.settings.eval_steps, self.settings.eval_epochs
         if self.scorer is None or progress.evaluated_step == progress.step:
             return False
-        if is_at_end or progress.wants_evaluation or not progress.step:
+        if is_at_end or self.stops_early or progress.wants_evaluation or not progress.step:
             return True
         if epochs is None:
             return progress.ended_epoch if steps is None else steps > 0 and progress.step % steps == 0

@@ -57,15 +57,18 @@ def _by_layer(body: nn.Module, lr: float | None, decay: float) -> Rates:
     return {weight: (names[depth], lr * decay**depth) for weight, depth in depths.items() if depth}
 
 
-def _weights_under(model: Model, name: str) -> list[Tensor]:
-    """`name` is any run of whole parts of a weight's name, which starts with `upstream` or `head`."""
+def named_weights(model: Model) -> dict[str, Tensor]:
+    """With `upstream` and `head` in place of the first and last modules' numbers."""
     starts = {"0": "upstream", str(len(model) - 1): "head"}
-    named = {}
-    for full, weight in model.named_parameters(remove_duplicate=False):
-        first, _, rest = full.partition(".")
-        named[f"{starts.get(first, first)}.{rest}"] = weight
+    parts = ((name.partition("."), weight) for name, weight in model.named_parameters())
+    return {f"{starts.get(first, first)}.{rest}": weight for (first, _, rest), weight in parts}
+
+
+def _weights_under(model: Model, name: str) -> list[Tensor]:
+    """`name` is any run of whole parts of a weight's name."""
+    named = named_weights(model)
     if found := [weight for full, weight in named.items() if f".{name}." in f".{full}."]:
-        return found  # type: ignore[return-value]
+        return found
     examples = ", ".join(list(named)[:: max(len(named) // 3, 1)])
     raise FinetuneError(
         f"--module-lr (module_lr=): no weight has {name!r} in its name. They are named like {examples}."

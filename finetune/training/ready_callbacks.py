@@ -14,6 +14,7 @@ from finetune.data.randomness import seed_all
 from finetune.errors import FinetuneError
 from finetune.model.execution import evaluating
 from finetune.training.callbacks import Callback, Run
+from finetune.training.parameter_groups import named_weights
 
 logger = logging.getLogger("finetune")
 
@@ -78,7 +79,7 @@ class GradientNorms(Callback):
 
     def on_after_backward(self, run: Run) -> None:
         norms = defaultdict(list)
-        for name, weight in run.model.named_parameters():
+        for name, weight in named_weights(run.model).items():
             if weight.grad is not None:
                 norm = torch.linalg.vector_norm(weight.grad.to_dense(), self._order)
                 norms["total"].append(norm)

@@ -159,7 +159,7 @@ class DevScorer(Scorer):
                 if batch.size:
                     own[number] = (batch.targets, *self._infer_batch(batch))
                 else:
-                    logger.warning("Dev batch %d is None and is skipped.", number)
+                    logger.warning("Dev batch %d is None and is skipped.", number + 1)
                     own[number] = (0.0, None, [])
         gathered = {number: result for part in runtime.gather(own) for number, result in part.items()}
         if len(gathered) < len(plan):

@@ -21,6 +21,7 @@ logger = logging.getLogger("finetune")
 
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
 _JOINED = re.compile(r"[^;|]+[;|].+|\d+(?:, ?\d+)+|\[.+,.+\]")
+_SHEET_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|NUM|NULL|DIV/0)!)")
 _FEWEST_TO_JUDGE = 20
 
 
@@ -60,6 +61,12 @@ class ClassificationReader(ClassReader):
             logger.warning(
                 "%s: labels such as %r are read as one class. If they are several, use --task multilabel.",
                 *(reading.name, joined),
+            )
+        twins = (label for label in labels if label.endswith(".0") and label[:-2] in labels)
+        if odd := next(filter(_SHEET_ERROR.fullmatch, labels), None) or next(twins, None):
+            logger.warning(
+                "%s: the label %r is a class of its own, but looks like a spreadsheet's doing. If so, correct its rows.",
+                *(reading.name, odd),
             )
 
     @classmethod
