@@ -65,7 +65,7 @@ class ClassificationReader(ClassReader):
         twins = (label for label in labels if label.endswith(".0") and label[:-2] in labels)
         if odd := next(filter(_SHEET_ERROR.fullmatch, labels), None) or next(twins, None):
             logger.warning(
-                "%s: the label %r is a class of its own, but looks like a spreadsheet's doing. If so, correct its rows.",
+                "%s: the label %r is a class of its own, but looks like a spreadsheet's doing. If so, correct it.",
                 *(reading.name, odd),
             )
 
