@@ -201,7 +201,8 @@ class Trainer:
             if saved is not None and saved.state is not None:
                 logger.info("Continuing from %s.", saved.folder)
             logger.info("%s", _describe_plan(loop))
-            if (selection := loop.judge.selection).metric and selection.greater_is_better is None:
+            selection, is_own = loop.judge.selection, self._evaluator is not None or self._scores_by_step
+            if is_own and selection.metric and selection.greater_is_better is None:
                 best = "highest" if selection.prefers_greater else "lowest"
                 logger.info(
                     "Going by its name, the %s %s is the best; greater_is_better= settles it.", best, selection.metric

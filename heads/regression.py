@@ -66,7 +66,8 @@ class RegressionHead(PooledHead):
 
     def cosines(self, features: Batch) -> Tensor:
         """`[examples]`, between each one's two inputs."""
-        return functional.cosine_similarity(*self.pooled(features).float().chunk(2, 1))
+        first, second = self.pooled(features).float().chunk(2, 1)
+        return functional.cosine_similarity(first, second)
 
     @torch.no_grad()
     def start_from(self, cosines: Tensor, targets: Tensor) -> None:

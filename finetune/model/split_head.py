@@ -50,7 +50,7 @@ class SplitHead:
         if self._other_inputs & features.keys() or mask.shape != ids.shape or not _is_padded_on_the_right(mask):
             return None
         is_per_token = labels is not None and labels.shape == ids.shape and not labels.is_floating_point()
-        if is_per_token and (_real(labels, ~mask) != IGNORED_LABEL).any():  # type: ignore[index]
+        if labels is not None and is_per_token and (_real(labels, ~mask) != IGNORED_LABEL).any():
             return None
         keys = [key for key in _TOKEN_KEYS if key in features]
         prepared = {key: _real(features[key], mask) for key in keys} | {

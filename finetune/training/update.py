@@ -117,7 +117,7 @@ class Update:
     def _rates_on_device(self, rates: Tensor) -> Iterator[None]:
         groups = self.optimizer.param_groups
         before = [{"lr": group["lr"], "capturable": group["capturable"]} for group in groups]
-        self.optimizer._warned_capturable_if_run_uncaptured = True  # type: ignore[attr-defined]  # the warm-up is so
+        self.optimizer._warned_capturable_if_run_uncaptured = True  # the warm-up is uncaptured on purpose
         try:
             for group, rate in zip(groups, rates.unbind(), strict=True):
                 group.update(lr=rate, capturable=True)
