@@ -278,4 +278,4 @@ def test_random_characters_give_a_table_or_a_clear_error(read):
 def test_labels_that_a_spreadsheet_made_get_a_warning(label, is_odd, tmp_path):
     (path := tmp_path / "a.csv").write_text(f"text,label\nthe cat,1\nthe dog,2\nthe fox,{label}\n")
     warnings = finetune.inspect(path, task="classification")["warnings"]
-    assert any("spreadsheet" in warning and label in warning for warning in warnings) == is_odd
+    assert any(f"the label {label!r} is a class" in warning for warning in warnings) == is_odd
