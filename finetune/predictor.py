@@ -15,6 +15,7 @@ from finetune.data.batching import Batcher, count_truncated
 from finetune.data.randomness import keeping_random_state
 from finetune.data.sources import report_truncation
 from finetune.errors import FinetuneError
+from finetune.model.execution import evaluating
 from finetune.model.folders import BEST_POINTER, MODULES
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
@@ -26,7 +27,7 @@ from finetune.reading.tasks import READERS
 from finetune.reading.tasks.base import Reader
 from finetune.settings import ReadingSettings, TrainingSettings
 from finetune.tasks import FileTask, task_of
-from finetune.training.inference import evaluating, infer, plan_batches
+from finetune.training.inference import infer, plan_batches
 from finetune.training.precision import Precision, automatic_precision
 from finetune.training.run_folder import RUN_DESCRIPTION
 from finetune.training.runtime import Runtime, choose_device

@@ -12,8 +12,8 @@ from finetune.data.digest import digest
 from finetune.data.randomness import seed_all
 from finetune.data.sources import read_all
 from finetune.errors import FinetuneError
+from finetune.model.execution import evaluating
 from finetune.training.callbacks import Run
-from finetune.training.inference import evaluating
 from finetune.training.runtime import Runtime
 from finetune.training.scoring import Scorer, Scores, numbers_of, plain_scores
 

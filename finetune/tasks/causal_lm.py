@@ -9,6 +9,7 @@ from typing import Any
 
 from finetune.errors import FinetuneError
 from finetune.model.chats import ChatTemplate
+from finetune.model.execution import evaluating
 from finetune.model.generation import generate
 from finetune.model.sequential import Model
 from finetune.reading.storage import Rows
@@ -24,7 +25,6 @@ from finetune.tasks.language import (
 )
 from finetune.training.callbacks import Callback, Run
 from finetune.training.defaults import Rules
-from finetune.training.inference import evaluating
 from heads.layout import IGNORED_LABEL
 
 logger = logging.getLogger("finetune")

@@ -142,8 +142,9 @@ def assemble(
         _check_best(selection, changed, store, settings)
     if saved is not None:
         store.load_weights(model, saved.folder)
+    schedulers = [each.scheduler for each in paces if each.scheduler is not None]
     # What a checkpoint cannot hold fails now, not at the first one.
-    flatten([each.state_dict() for each in (*parts.callbacks, own["own_step"], *filter(None, _schedulers(paces)))])
+    flatten([each.state_dict() for each in (*parts.callbacks, own["own_step"], *schedulers)])
     if scorer is not None and settings.trial_batches and (scores := scorer.trial(settings.trial_batches)) is not None:
         selection.deciding_score(scores)
     _check_plateaus(paces, selection)
@@ -172,10 +173,6 @@ def _auxiliary(parts: Parts, settings: TrainingSettings, runtime: Runtime) -> Au
     seed, size = derive_seed(settings.seed, "auxiliary"), -(-(settings.batch_size or 1) // runtime.processes)
     source = open_source(parts.auxiliary_data, parts.batcher, seed, settings.shuffle)
     return Auxiliary(source, parts.batcher, size, seed, runtime.rank, runtime.gather)
-
-
-def _schedulers(paces: Sequence[Schedule]) -> list[Any]:
-    return [each.scheduler for each in paces]
 
 
 def _check_plateaus(paces: Sequence[Schedule], selection: Selection) -> None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
+from finetune.training.numbers import is_one_number
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Run:
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers, or tensors of one number, to the present step's or evaluation's record."""
         for name, value in values.items():
-            if not (isinstance(value, int | float) or (hasattr(value, "item") and value.reshape(-1).shape == (1,))):
+            if not is_one_number(value):
                 raise FinetuneError(f"run.log takes single numbers, but got {value!r:.80} for {name!r}.")
             self._logged[name] = value.detach().clone() if isinstance(value, Tensor) else value  # read some steps later
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from finetune.errors import FinetuneError
+from finetune.training.numbers import as_number
 from finetune.training.stepper import Outcome
 
 logger = logging.getLogger("finetune")
@@ -106,10 +107,6 @@ class Guard:
             f"counted from 0: {_some(outcome.ids)}. The worst gradients are in: {_some(names, 5)}. No bad step changed "
             f"the weights. {remedy}; --max-bad-steps sets how many are borne."
         )
-
-
-def as_number(value: Any) -> float:
-    return value.item() if hasattr(value, "item") else value
 
 
 def _some(items: list[Any], most: int = _MOST_NAMED) -> str:

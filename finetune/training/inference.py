@@ -10,9 +10,6 @@ from torch import Tensor, nn
 
 from finetune.data.batching import Batcher, MicroBatch, token_counts
 from finetune.errors import FinetuneError
-from finetune.model.execution import evaluating
-
-__all__ = ["Decode", "call_model", "evaluating", "infer", "loss_of_model", "plan_batches"]
 
 Decode = Callable[[Any, MicroBatch], Sequence[Any]]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from finetune.settings import TrainingSettings
 from finetune.training.averaging import WeightAverage
 from finetune.training.callbacks import Run
-from finetune.training.guard import as_number
+from finetune.training.numbers import as_number
 from finetune.training.optimization import Schedule
 from finetune.training.profile import Profile
 from finetune.training.progress import Progress

@@ -15,9 +15,10 @@ from finetune.data.digest import digest
 from finetune.data.randomness import seed_all
 from finetune.data.sources import read_all, report_truncation
 from finetune.errors import FinetuneError
+from finetune.model.execution import evaluating
 from finetune.model.sequential import Model
 from finetune.training.callbacks import Run
-from finetune.training.inference import Decode, evaluating, infer, plan_batches
+from finetune.training.inference import Decode, infer, plan_batches
 from finetune.training.runtime import Runtime
 
 logger = logging.getLogger("finetune")

@@ -12,6 +12,7 @@ from finetune.errors import FinetuneError
 from finetune.model.collation import map_tensors
 from finetune.training.callbacks import Run
 from finetune.training.inference import loss_of_model
+from finetune.training.numbers import is_one_number
 from heads.layout import padded_view
 
 
@@ -105,7 +106,7 @@ def read_result(result: Any, source: str, run: Run) -> dict[str, Any] | None:
         run._bar_names.update(values["bar"])
         values |= values.pop("bar")
     for name, value in values.items():
-        if not (isinstance(value, int | float) or (hasattr(value, "item") and value.reshape(-1).shape == (1,))):
+        if not is_one_number(value):
             found = f"the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
             raise FinetuneError(
                 f"{source} must return a loss, a dictionary of single numbers, or None to skip the batch; "

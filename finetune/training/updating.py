@@ -20,6 +20,7 @@ from finetune.model.collation import map_tensors
 from finetune.settings import TrainingSettings
 from finetune.training.backward import Backward, Totals
 from finetune.training.callbacks import Run
+from finetune.training.numbers import as_number
 from finetune.training.optimization import Schedule
 from finetune.training.precision import Precision
 from finetune.training.runtime import Runtime
@@ -199,7 +200,7 @@ class Manual(Updating):
         self.backward.begin()
         values = (self._call_step(batch) if batch.targets else None) or {}
         loss = torch.as_tensor(values.pop("loss", self._pending)).detach().float().reshape(()).to(device)
-        totals = Totals(loss, batch.targets, {name: float(_detached(value)) for name, value in values.items()})
+        totals = Totals(loss, batch.targets, {name: float(as_number(value)) for name, value in values.items()})
         turns = self._turns or [Turn(0, totals, self.updates[0].idle(loss))]
         self.backward.undo_if(torch.stack([~loss.isfinite(), *(turn.applied.is_bad for turn in turns)]).any())
         return [dataclasses.replace(turn, totals=totals) for turn in turns]
@@ -234,7 +235,3 @@ def counted(batch: MicroBatch, step: Step) -> MicroBatch:
     """A batch for a user's step, which is never split: its code may keep state or compare the examples."""
     count = step.count_targets(batch.features) if batch.size else None
     return dataclasses.replace(batch, targets=batch.targets if count is None else float(count), examples=None)
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
