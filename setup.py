@@ -29,6 +29,7 @@ setup(
     extras_require={
         "excel": ["python-calamine>=0.3"],
         "generation": ["rouge-score", "sacrebleu"],
+        "lora": ["peft>=0.18"],
         "s3": ["s3fs"],
         "tensorboard": ["tensorboard"],
         "dev": [
@@ -36,6 +37,7 @@ setup(
             "import-linter",
             "moto[s3,server]",
             "mypy",
+            "peft",
             "psutil",
             "pytest",
             "pytest-xdist",
@@ -44,6 +46,7 @@ setup(
             "ruff",
             "s3fs",
             "sacrebleu",
+            "sentence-transformers",
             "seqeval",
             "tensorboard",
             "types-python-dateutil",

@@ -9,13 +9,18 @@ if TYPE_CHECKING:
     from finetune.data.classic_batches import CollateFunction, batch_to_device
     from finetune.data.randomness import set_seed
     from finetune.errors import FinetuneError, Paused
+    from finetune.exporting import export
     from finetune.inspection import inspect
     from finetune.model.folders import register
+    from finetune.model.multi_head import MultiHeadModel
     from finetune.model.sequential import Model
     from finetune.model.upstream import Upstream
+    from finetune.plugins import register_evaluator, register_head, register_task
     from finetune.predictor import Predictor, load
+    from finetune.reports import report
     from finetune.result import Result
     from finetune.runs import resume, train
+    from finetune.tasks.own import Task
     from finetune.tasks.ranking import ranking_model
     from finetune.trainer import Trainer
     from finetune.training.adamw import AdamW
@@ -34,6 +39,7 @@ _HOMES = {
     "ManualStep": "training.steps",
     "Model": "model.sequential",
     "ModelTrainer": "classic.model_trainer",
+    "MultiHeadModel": "model.multi_head",
     "Optimization": "training.optimization",
     "Paused": "errors",
     "Predictor": "predictor",
@@ -41,17 +47,23 @@ _HOMES = {
     "Run": "training.callbacks",
     "Sample": "training.ready_callbacks",
     "Step": "training.steps",
+    "Task": "tasks.own",
     "Trainer": "trainer",
     "TruncatedStep": "training.steps",
     "Upstream": "model.upstream",
     "batch_to_device": "data.classic_batches",
     "count_params": "classic.utilities",
+    "export": "exporting",
     "inspect": "inspection",
     "is_wandb_available": "classic.utilities",
     "load": "predictor",
     "make_scheduler": "training.schedules",
     "ranking_model": "tasks.ranking",
     "register": "model.folders",
+    "register_evaluator": "plugins",
+    "register_head": "plugins",
+    "register_task": "plugins",
+    "report": "reports",
     "resume": "runs",
     "set_seed": "data.randomness",
     "train": "runs",
@@ -66,6 +78,7 @@ __all__ = [
     "ManualStep",
     "Model",
     "ModelTrainer",
+    "MultiHeadModel",
     "Optimization",
     "Paused",
     "Predictor",
@@ -73,17 +86,23 @@ __all__ = [
     "Run",
     "Sample",
     "Step",
+    "Task",
     "Trainer",
     "TruncatedStep",
     "Upstream",
     "batch_to_device",
     "count_params",
+    "export",
     "inspect",
     "is_wandb_available",
     "load",
     "make_scheduler",
     "ranking_model",
     "register",
+    "register_evaluator",
+    "register_head",
+    "register_task",
+    "report",
     "resume",
     "set_seed",
     "train",
@@ -93,6 +112,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    if _HOMES[name] not in ("errors", "inspection", "plugins"):
+        _import_module("finetune.shadowing").refuse_hidden_packages()
     return getattr(_import_module(f"finetune.{_HOMES[name]}"), name)
 
 

@@ -8,10 +8,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from finetune import plugins
+from finetune.commands import command_parser
 from finetune.errors import FinetuneError, Paused
-from finetune.flags import Parser, add_flags, read_config
+from finetune.flags import read_config
 from finetune.ranks import is_main_process
-from finetune.settings import JobSettings, ReadingSettings, RunSettings, TaskSettings, TrainingSettings
+from finetune.settings import RunSettings
+from finetune.shadowing import refuse_hidden_packages
 from finetune.signals import pausing_at_once
 from finetune.times import LAUNCHED_AT
 from finetune.tracking.logs import run_log
@@ -21,15 +24,19 @@ _BROKEN_PIPE = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    options = vars(command_parser().parse_args(arguments))
     command = options.pop("command")
     launched_at = LAUNCHED_AT if arguments is None else None
     try:
         with run_log():
+            if command != "inspect":
+                refuse_hidden_packages()
+            for path in options.pop("plugin", ()):
+                plugins.import_file(path)
             if command in ("train", "resume"):
                 _train(options, launched_at)
             elif is_main_process():
-                {"inspect": _inspect, "evaluate": _evaluate, "predict": _predict}[command](options)
+                _COMMANDS[command](options)
     except Paused as pause:
         if is_main_process():
             print(pause, file=sys.stderr)
@@ -44,51 +51,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     return 0
-
-
-def _parser() -> Parser:
-    parser = Parser(prog="finetune", description="Fine-tune a pretrained transformer on your file, and use it.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, purpose: str, usage: str) -> Any:
-        return commands.add_parser(name, help=purpose, description=purpose, usage=f"finetune {name} {usage} [options]")
-
-    train = command("train", "train a model and save the best one", "--model M --train FILE --output DIR")
-    resume = command("resume", "continue a run; options replace the saved ones", "DIR")
-    resume.add_argument("folder", metavar="DIR", help="the run's folder, or the URL of its mirror")
-    for each in (train, resume):
-        each.add_argument("--config", metavar="FILE", help="a TOML file of options; flags take precedence")
-        add_flags(each, JobSettings, ReadingSettings, TaskSettings, TrainingSettings)
-
-    inspect = command("inspect", "show what train would read from a file", "FILE")
-    inspect.add_argument("data", nargs="+", metavar="FILE", help="files, a pattern, a folder or a hub name")
-    inspect.add_argument("--json", action="store_true", help="print one JSON object")
-    add_flags(inspect, JobSettings, only=("model", "dev", "test", "task", "group_column", "max_length"))
-    add_flags(inspect, ReadingSettings)
-    add_flags(inspect, TaskSettings, only=("windows", "window_overlap", "max_answer_length"))
-
-    evaluate = command("evaluate", "score a saved model on a labelled file", "DIR FILE")
-    evaluate.add_argument("--json", action="store_true", help="print one flat JSON object of scores")
-    evaluate.add_argument(
-        "--details", action="store_true", help="add each class's scores; in JSON, the confusion matrix too"
-    )
-    evaluate.add_argument(
-        "--save-predictions", metavar="FILE", help="write each prediction and reference as JSON Lines"
-    )
-    predict = command("predict", "print a JSON line for each row of a file", "DIR FILE")
-    predict.add_argument("--top-k", type=int, metavar="K", help="add the K likeliest labels")
-    predict.add_argument("--probabilities", action="store_true", help="add every label's probability")
-    predict.add_argument("--max-new-tokens", type=int, metavar="N", help="tokens in the longest generated text")
-    predict.add_argument("--output", metavar="FILE", help="write CSV, TSV or JSON Lines, beside the input's columns")
-    predict.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
-    for each in (evaluate, predict):
-        each.add_argument("folder", metavar="DIR", help="a run's folder or a saved model")
-        each.add_argument("file", nargs="+", metavar="FILE", help="data like the training file; - is standard input")
-        each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time")
-        each.add_argument("--precision", metavar="fp32|bf16|fp16|auto", help="by default fp32")
-        each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
-        add_flags(each, ReadingSettings)
-    return parser
 
 
 def _train(options: dict[str, Any], launched_at: float | None) -> None:
@@ -147,15 +109,43 @@ def _predict(options: dict[str, Any]) -> None:
     sys.stdout.flush()
 
 
+def _export(options: dict[str, Any]) -> None:
+    from finetune.exporting import export
+
+    export(**options)
+
+
+def _report(options: dict[str, Any]) -> None:
+    from finetune.reports import report
+
+    print(report(*options.pop("folders"), **options))
+
+
+def _list(options: dict[str, Any]) -> None:
+    from finetune.listing import format_listing, listing
+
+    print(json.dumps(listing()) if options.get("json") else format_listing(listing()))
+
+
 def _load(options: dict[str, Any]) -> Any:
     from finetune.predictor import load
 
     return load(
         options.pop("folder"),
-        **{name: options.pop(name) for name in ("device", "batch_size", "precision") if name in options},
+        **{name: options.pop(name) for name in ("device", "batch_size", "precision", "head_name") if name in options},
     )
 
 
 def _print_scores(scores: Mapping[str, float]) -> None:
     for name, value in scores.items():
         print(f"{name:{max(map(len, scores))}}  {value:{'d' if isinstance(value, int) else '.4f'}}")
+
+
+_COMMANDS = {
+    "inspect": _inspect,
+    "evaluate": _evaluate,
+    "predict": _predict,
+    "export": _export,
+    "report": _report,
+    "list": _list,
+}

@@ -1,96 +1,127 @@
-"""One process's part of a run from files: read them, build the task's model, train, and score the test file."""
+"""One process's part of a run from files: build the model for its jobs, train it, and score the test files."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from finetune import plugins
 from finetune.data.randomness import keeping_random_state, set_seed
 from finetune.errors import FinetuneError
+from finetune.head_options import settings_by_head, spelt, weights_of
+from finetune.jobs import Job
+from finetune.model.lora import import_peft
+from finetune.model.multi_head import MultiHeadModel, check_head, one_branch
+from finetune.model.sequential import Model
 from finetune.predictor import Predictor
 from finetune.ranks import is_main_process
-from finetune.reading.checks import read_training_data, warn_of_doubts
-from finetune.reading.inputs import Input, absolute
-from finetune.reading.storage import Rows, StoredRows
-from finetune.reading.tasks import READERS
-from finetune.reading.tasks.base import Reader, Reading
+from finetune.reading.inputs import absolute
 from finetune.result import Result
 from finetune.settings import RunSettings, TrainingSettings
-from finetune.tasks import choose_task
-from finetune.tasks.encoding_cache import encoded
 from finetune.tracking.console import format_scores
-from finetune.tracking.logs import holding_back_notices
 from finetune.trainer import Caller, Trainer
 from finetune.training import sealed
 from finetune.training.checkpoints import Checkpoints
+from finetune.training.defaults import Rules
 from finetune.training.run_folder import TEST_SCORES, RunFolder
 from finetune.training.runtime import choose_device, launched_processes
-from finetune.training.scoring import numbers_of
+from finetune.training.scoring import Scores, numbers_of
 
 logger = logging.getLogger("finetune")
 
 _REMEDIES = "Pass --resume to continue a run there, --overwrite to replace it, or choose another --output."
 _FOR_ONE_LAUNCH = ("output", "overwrite", "resume", "checkpoint", "allow_changes", "until")
-_NONE_TO_SPARE = "each class must keep a row, and rows with the same text or group must stay together"
-_AMPLE_HOLD_OUT = 500
-_MOST_HELD_OUT = 10_000
+_LONE_HEAD_LR_FACTOR = 10
 
 
 def train_from_files(settings: RunSettings, launched_at: float) -> Result:
-    assert settings.train is not None and settings.output is not None
+    assert settings.output is not None
     if launched_processes() == 1:  # before the slow loading; with several processes the main one checks later
         folder = RunFolder(Path(settings.output))
         folder.check_usable(continues=settings.continues, overwrite=settings.overwrite, remedies=_REMEDIES)
     _check_base_model(settings)
-    reachable = _with_reachable_model(settings)
-    data = Input(settings.train, settings)
-    task = choose_task(reachable, data)
-    reader = READERS[task.name]
-    training = read_training_data(reader, data)
-    reader.check(training)
-    dev_sets = [reader.read(Input(name, settings, "dev"), training.decided) for name in settings.dev or ()]
-    test_sets = [reader.read(Input(settings.test, settings, "test"), training.decided)] if settings.test else []
-    warn_of_doubts(reader, training, dev_sets + test_sets)
-    rows, held = (training.rows, []) if dev_sets else _hold_out(reader, training.rows, settings)
-    dev_data = _by_name(dev_sets) if dev_sets else list(held)
-    test_rows = list(test_sets[0].rows) if test_sets else None
-    with keeping_random_state(choose_device(settings.device)):
-        set_seed(settings.seed)
-        model = task.build(reachable, training.rows)
-    model.metadata |= {"task": task.name, "columns": training.decided}
-    if test_rows is not None:
-        with holding_back_notices():
-            task(model).encode(test_rows)  # a fault in the test file must not wait for the end
+    for name, weight in weights_of(settings).items():
+        check_head(name, weight)
+    if settings.lora:
+        import_peft()
+    jobs = {name: Job(each) for name, each in settings_by_head(_with_reachable_model(settings)).items()}
+    model = _build(jobs, settings)
 
-    options = settings.part(TrainingSettings)
-    if settings.head_lr is None and settings.lr is not None:  # a fresh head keeps its rate, whatever suits the body
-        options["head_lr"] = task(model).rules().head_lr
-    train_data = encoded(task(model), rows) if isinstance(rows, StoredRows) else rows
-    trainer = Trainer(model, train_data, dev_data or None, output=settings.output, **options)
-    how_to_continue = f"To continue: finetune resume {shlex.quote(settings.output)}"
-    command = _command_to_save(dataclasses.replace(settings, task=task.name))  # type: ignore[arg-type]
-    trainer._caller = Caller(_REMEDIES, how_to_continue, command, launched_at)
-    result = trainer.fit()
-    if test_rows is None or not is_main_process():
-        return result
-    scores = Predictor(model, batch_size=settings.eval_batch_size).evaluate(test_rows)
-    sealed.replace_json(
-        result.output / TEST_SCORES, {"file": settings.test, "step": result.best_step, "scores": scores}
+    def of_each(value: Any) -> Any:
+        found = {name: value(job, one_branch(model, name or None)) for name, job in jobs.items()}
+        return found.get("", {name: each for name, each in found.items() if each is not None} or None)
+
+    trainer = Trainer(
+        model,
+        of_each(Job.train_data),
+        of_each(lambda job, _: job.dev_data),
+        evaluator=of_each(lambda job, _: job.evaluator if job.dev_data else None),
+        output=settings.output,
+        **settings.part(TrainingSettings),
     )
-    logger.info("On %s: %s.", settings.test, format_scores(numbers_of(scores)))
+    trainer._settings = dataclasses.replace(trainer._settings, head_lr=_head_lr(settings, trainer._heads.rules()))
+    how_to_continue = f"To continue: finetune resume {shlex.quote(settings.output)}"
+    trainer._caller = Caller(_REMEDIES, how_to_continue, _command_to_save(settings, jobs), launched_at)
+    result = trainer.fit()
+    tested = {name: job for name, job in jobs.items() if job.test_rows is not None}
+    return _with_test_scores(result, model, tested) if tested and is_main_process() else result
+
+
+def _build(jobs: Mapping[str, Job], settings: RunSettings) -> Model:
+    checkpoint = _latest_checkpoint(settings)
+    (first, job), *others = jobs.items()
+    model = job.build(first, checkpoint)
+    upstream, branches = model.upstream, {first: model}
+    for name, job in others:
+        branches[name] = branch = job.build(name, checkpoint)
+        for ours, theirs in zip(upstream.modules(), branch.upstream.modules(), strict=False):
+            if isinstance(ours, nn.Dropout) and isinstance(theirs, nn.Dropout):  # a task may need it off
+                ours.p = min(ours.p, theirs.p)
+        branch[0] = upstream
+    if settings.heads is not None:
+        model = MultiHeadModel._joining(upstream, branches, weights_of(settings))
+    if settings.lora:
+        with keeping_random_state(choose_device(settings.device)):
+            set_seed(settings.seed)
+            upstream.add_lora(settings.lora_rank, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
+    if settings.freeze_upstream:
+        upstream.transformer.base_model.requires_grad_(False)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise FinetuneError("--freeze-upstream leaves nothing to train: this head has no weights. Use --lora.")
+    return model
+
+
+def _head_lr(settings: RunSettings, rules: Rules) -> float | None:
+    """A fresh head keeps its rate, whatever suits the body. Alone it needs a higher one, and --lr is its own."""
+    if settings.head_lr is not None or rules.head_lr is None:
+        return settings.head_lr
+    if settings.freeze_upstream:
+        return _LONE_HEAD_LR_FACTOR * rules.head_lr if settings.lr is None else None
+    return None if settings.lr is None else rules.head_lr
+
+
+def _with_test_scores(result: Result, model: Model, jobs: Mapping[str, Job]) -> Result:
+    scores: Scores = {}
+    for name, job in jobs.items():
+        predictor = Predictor(one_branch(model, name or None), batch_size=job.settings.eval_batch_size)
+        found = predictor.evaluate(job.test_rows, job.evaluator)
+        logger.info("On %s: %s.", job.settings.test, format_scores(numbers_of(found)))
+        scores |= {f"{name}/{key}" if name else key: value for key, value in found.items()}
+    files = ", ".join(str(job.settings.test) for job in jobs.values())
+    sealed.replace_json(result.output / TEST_SCORES, {"file": files, "step": result.best_step, "scores": scores})
     return dataclasses.replace(result, test_scores=numbers_of(scores))
 
 
-def _by_name(sets: list[Reading]) -> Rows | dict[str, Rows]:
-    """Several dev files prefix their scores with their names."""
-    if len(sets) == 1:
-        return list(sets[0].rows)
-    stems = [Path(each.name).stem for each in sets]
-    names = [stem if stems.count(stem) == 1 else f"{stem}{number}" for number, stem in enumerate(stems, 1)]
-    return {name: list(each.rows) for name, each in zip(names, sets, strict=True)}
+def _latest_checkpoint(settings: RunSettings) -> Path | None:
+    """Any will do for the heads' shapes; the trainer chooses the one to continue from."""
+    found = Checkpoints(Path(str(settings.output))).oldest_first() if settings.continues else []
+    return next((path for path in reversed(found) if sealed.find_damage(path) is None), None)
 
 
 def _check_base_model(settings: RunSettings) -> None:
@@ -118,24 +149,20 @@ def _with_reachable_model(settings: RunSettings) -> RunSettings:
     return settings
 
 
-def _hold_out(reader: type[Reader], rows: Rows, settings: RunSettings) -> tuple[Rows, Rows]:
-    fraction = settings.dev_fraction
-    if fraction is None:
-        fraction = min(0.1, max(_AMPLE_HOLD_OUT / len(rows), 0.02), _MOST_HELD_OUT / len(rows))
-    kept, held = reader.hold_out(rows, fraction, settings.seed) if fraction else (rows, [])
-    if held:
-        logger.info("No --dev file: holding out %d of %d rows, with seed %d.", len(held), len(rows), settings.seed)
-    else:
-        cause = "--dev-fraction is 0" if not fraction else _NONE_TO_SPARE
-        logger.warning(
-            "No rows are held out, since %s. Nothing is scored and the last model is kept; to score it, give --dev.",
-            cause,
-        )
-    return kept, held
+def _command_to_save(settings: RunSettings, jobs: Mapping[str, Job]) -> dict[str, Any]:
+    """With each task as it was chosen."""
+    command = _with_absolute_paths(settings)
+    if settings.heads is None:
+        return command | {"task": _with_absolute_paths(jobs[""].settings)["task"]}
+    command["heads"] = {}
+    for name, given in settings.heads.items():
+        whole = _with_absolute_paths(jobs[name].settings) | {"weight": weights_of(settings)[name]}
+        command["heads"][name] = {key: whole[key] for key in (*spelt(given), "task")}
+    return command
 
 
-def _command_to_save(settings: RunSettings) -> dict[str, Any]:
-    """With absolute paths, so that the run resumes from any working directory."""
+def _with_absolute_paths(settings: RunSettings) -> dict[str, Any]:
+    """So that the run resumes from any working directory."""
     command = {name: value for name, value in settings.part(RunSettings).items() if name not in _FOR_ONE_LAUNCH}
     for name in ("model", "label_names", "mirror"):
         value = command[name]
@@ -144,4 +171,7 @@ def _command_to_save(settings: RunSettings) -> dict[str, Any]:
     for name in ("train", "dev"):
         command[name] = command[name] and list(map(absolute, command[name]))
     command["test"] = settings.test and absolute(settings.test)
+    for name in ("task", "head"):
+        command[name] = command[name] and plugins.absolute(command[name])
+    command["evaluator"] = settings.evaluator and list(map(plugins.absolute, settings.evaluator))
     return command

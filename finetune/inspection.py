@@ -43,13 +43,13 @@ def inspect(data: Any, *, dev: Any = None, test: Any = None, **options: Any) -> 
 
 
 def _report(data: Input, others: list[tuple[Any, str]], settings: RunSettings) -> dict[str, Any]:
-    if settings.model is None:
+    if settings.model is None and settings.task in (None, *READERS):
         reader = READERS[settings.task or recognised_task(Sample(data))]
     else:
         from finetune.tasks import choose_task
 
         task = choose_task(settings, data)
-        reader = READERS[task.name]
+        reader = task.reader()
     training = read_training_data(reader, data)
     try:
         reader.check(training)

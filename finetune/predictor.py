@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from evaluators import SavePredictions
-from finetune.data.batching import Batcher, count_truncated
+from finetune.data.batching import count_truncated
 from finetune.data.randomness import keeping_random_state
 from finetune.data.sources import report_truncation
 from finetune.errors import FinetuneError
 from finetune.model.execution import evaluating
 from finetune.model.folders import BEST_POINTER, MODULES
+from finetune.model.multi_head import one_branch
 from finetune.model.sequential import Model
-from finetune.model.upstream import Upstream
+from finetune.model.upstream import Upstream, adapters_of
 from finetune.prediction_files import write_predictions
 from finetune.reading.inputs import Input, names_in
 from finetune.reading.notices import Notices
 from finetune.reading.storage import in_chunks
-from finetune.reading.tasks import READERS
 from finetune.reading.tasks.base import Reader
 from finetune.settings import ReadingSettings, TrainingSettings
 from finetune.tasks import FileTask, task_of
@@ -47,17 +48,20 @@ class Predictor:
         batch_size: int | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
         precision: str = "fp32",
+        head_name: str | None = None,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise FinetuneError(f"--batch-size (batch_size=) must be at least 1, not {batch_size}.")
-        self.model = model
+        self.model = model = one_branch(model, head_name)
         self._task = task = task_of(model)
         self._batch_size = batch_size or task.rules().batch_size
-        self._batcher = Batcher(model, task.encode, collate_fn, task.vary if task.varies_examples else None)
+        self._batcher, self._collate_fn = task.batcher(collate_fn), collate_fn
         self._has_collator = collate_fn is not None
         device, name = self._device(), TrainingSettings.of({"precision": precision}).precision
         width = model.upstream.hidden_size if isinstance(model.upstream, Upstream) else 0
         self._precision = Precision(automatic_precision(device, width) if name == "auto" else name, device)
+        for adapter in adapters_of(model) if device.type == "cpu" and self._precision.half_type is None else ():
+            adapter.widen()
         if isinstance(model.upstream, Upstream):
             model.upstream.choose_path()  # now, so that threads never race to do it
             if self._precision.half_type is not None and device.type == "cuda":
@@ -107,16 +111,22 @@ class Predictor:
         evaluator: Any = None,
         *,
         save_predictions: str | os.PathLike[str] | None = None,
+        count_unknown_labels: bool = False,
         **reading: Any,
     ) -> Scores:
-        """The scores and details of a file or of rows. `save_predictions` names a JSON Lines file to write."""
+        """The scores and details of a file or of rows. `save_predictions` names a JSON Lines file to write.
+
+        A label that the model lacks is an error, or with `count_unknown_labels` a mistake that adds nothing to `loss`.
+        """
         # For a user's collator, a list of strings is rows.
         if isinstance(data, str | os.PathLike) or hasattr(data, "iloc") or (names_in(data) and not self._has_collator):
             with self._reading() as (reader, known):
                 data = reader.read(Input(data, ReadingSettings.of(reading), "test"), known).rows
         elif reading:
             raise FinetuneError(f"{', '.join(reading)}: these options are for files, but rows were given.")
-        evaluators = self._task.evaluators(evaluator)
+        task = copy.copy(self._task)  # other threads may be using it
+        task.counts_unknown_labels = count_unknown_labels
+        evaluators = task.evaluators(evaluator)
         if save_predictions is not None:
             prefix, first = next(iter(evaluators.items()))
             if first.needs == "loss":
@@ -125,7 +135,7 @@ class Predictor:
             evaluators[prefix] = SavePredictions(first, save_predictions)
         runtime = Runtime(str(self._device()), alone=True)
         with keeping_random_state(runtime.device):
-            parts = self.model, by_prefix(data), evaluators, self._batcher, self._task, runtime
+            parts = self.model, by_prefix(data), evaluators, task.batcher(self._collate_fn), task, runtime
             try:
                 scores = DevScorer(*parts, self._batch_size, self._precision.autocast).score()
             except OSError as error:
@@ -174,7 +184,7 @@ class Predictor:
         if not isinstance(self._task, FileTask):
             raise FinetuneError("This model has a head of its own, so no way to read a file is known. Pass rows.")
         try:
-            yield READERS[self._task.name], self.model.metadata.get("columns", {})
+            yield self._task.reader(), self.model.metadata.get("columns", {})
         except FinetuneError as error:
             raise FinetuneError(f"{error} The model is for the task {self._task.name}.") from None
 
@@ -189,11 +199,16 @@ def load(
     device: str | None = None,
     batch_size: int | None = None,
     precision: str = "fp32",
+    head_name: str | None = None,
 ) -> Predictor:
-    """Open the best model of a run, or a saved model. `parts` holds your own classes, as for `Model.load`."""
+    """Open the best model of a run, or a saved model. `parts` holds your own classes, as for `Model.load`.
+
+    `head_name` chooses one of several heads.
+    """
     chosen = choose_device(device)
     _refuse_run_without_model(Path(folder))
-    return Predictor(Model.load(folder, parts).to(chosen), batch_size=batch_size, precision=precision)
+    model = Model.load(folder, parts).to(chosen)
+    return Predictor(model, batch_size=batch_size, precision=precision, head_name=head_name)
 
 
 def _refuse_run_without_model(folder: Path) -> None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import os
 import time
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from finetune import plugins
 from finetune.errors import FinetuneError
+from finetune.head_options import settings_by_head
 from finetune.launcher import launch
 from finetune.reading.copies import file_of
 from finetune.reading.inputs import STANDARD_INPUT, could_exist, names_in
@@ -22,32 +25,24 @@ def train(**options: Any) -> Result:
     """Fine-tune a model on a file. The options are the flags of `finetune train`, with underscores.
 
     `train`, `dev` and `test` also take a DataFrame, a `datasets` data set or stream, or a list of dictionaries.
+    `evaluator`, `head` and `task` also take the objects themselves.
     """
     with run_log():
-        for role in ("train", "dev", "test"):
-            if options.get(role) is not None and names_in(options[role]) is None:
-                options[role] = file_of(options[role], role)
-        return run(RunSettings.of(options))
+        return run(RunSettings.of(_by_name(options)))
 
 
 def resume(folder: str | os.PathLike[str], **options: Any) -> Result:
     """Continue a run that `train` started, from its folder or its mirror's URL. `options` replace the saved ones."""
-    return run(resumed_settings(os.fspath(folder), options))
+    return run(resumed_settings(os.fspath(folder), _by_name(options)))
 
 
 def run(settings: RunSettings, launched_at: float | None = None) -> Result:
     launched_at = launched_at or time.time()
-    for name in ("model", "train", "output"):
+    for name in ("model", "train" if settings.heads is None else "heads", "output"):
         if getattr(settings, name) is None:
             raise FinetuneError(f"{flag(name)} ({name}=) is required.")
-    files = [(name, path) for name in ("train", "dev") for path in getattr(settings, name) or ()]
-    for name, path in (*files, ("test", settings.test), ("label_names", settings.label_names)):
-        if path not in (None, STANDARD_INPUT) and not could_exist(str(path)):
-            raise FinetuneError(f"There is no file {path}. Check the path given to {flag(name)}.")
-        if path is not None and (path == STANDARD_INPUT or Path(path).is_fifo()):
-            raise FinetuneError(f"{flag(name)} cannot be a pipe, since resuming reads it again. Save it to a file.")
-    if settings.dev is not None and settings.dev_fraction is not None:
-        raise FinetuneError("--dev-fraction holds out a part of --train, which --dev replaces. Give one of them.")
+    for each in settings_by_head(settings).values():
+        _check_files(each)
     if settings.processes > 1 and "WORLD_SIZE" not in os.environ:
         return launch(settings, launched_at)
     with run_log():
@@ -78,3 +73,28 @@ def resumed_settings(place: str, options: Mapping[str, Any]) -> RunSettings:
     if options.keys() & {"epochs", "max_steps"}:
         command |= {"epochs": None, "max_steps": None}
     return RunSettings.of(command | located | {"resume": True} | dict(options))
+
+
+def _by_name(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With a file or a name for each object, as a command would have."""
+    named = dict(options)
+    for role in ("train", "dev", "test"):
+        if named.get(role) is not None and names_in(named[role]) is None:
+            named[role] = file_of(named[role], role)
+    for kind in typing.get_args(plugins.Kind):
+        if kind in named:
+            named[kind] = plugins.name_for(kind, named[kind])
+    if isinstance(heads := named.get("heads"), Mapping):
+        named["heads"] = {name: _by_name(each) if isinstance(each, Mapping) else each for name, each in heads.items()}
+    return named
+
+
+def _check_files(settings: RunSettings) -> None:
+    files = [(name, path) for name in ("train", "dev") for path in getattr(settings, name) or ()]
+    for name, path in (*files, ("test", settings.test), ("label_names", settings.label_names)):
+        if path not in (None, STANDARD_INPUT) and not could_exist(str(path)):
+            raise FinetuneError(f"There is no file {path}. Check the path given to {flag(name)}.")
+        if path is not None and (path == STANDARD_INPUT or Path(path).is_fifo()):
+            raise FinetuneError(f"{flag(name)} cannot be a pipe, since resuming reads it again. Save it to a file.")
+    if settings.dev is not None and settings.dev_fraction is not None:
+        raise FinetuneError("--dev-fraction holds out a part of --train, which --dev replaces. Give one of them.")

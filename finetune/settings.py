@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from finetune import plugins
 from finetune.errors import FinetuneError
 from finetune.times import parse_deadline, parse_duration
 
@@ -241,11 +242,40 @@ class JobSettings(Settings):
     )
     test: str | None = option(None, "a file on which the best model is scored once, at the end", metavar="FILE")
     output: str | None = option(None, "the run's folder", metavar="DIR")
-    task: TaskName | None = option(None, "what the model learns; by default judged from the training file")
+    task: str | None = option(
+        None, f"{', '.join(typing.get_args(TaskName))} or a plugin; by default judged from the file", metavar="NAME"
+    )
+    head: str | None = option(None, "a plugin in place of the task's head: a name or FILE.py:Class", metavar="NAME")
+    evaluator: tuple[str, ...] | None = option(
+        None, "in place of the task's: names or FILE.py:Class; the first decides", metavar="NAME"
+    )
+    fresh_head: bool = option(False, "start the head afresh although --model has a trained one")
     group_column: str | None = option(None, "rows that share this column stay on one side of the hold-out", metavar="C")
     dev_fraction: float | None = option(None, "share of --train to hold out; 0 trains on all of it", least=0, below=1)
     max_length: int | None = option(None, "tokens in one sequence; by default what the model takes", least=1)
     processes: int = option(1, "start N processes on this machine, one for each GPU", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptingSettings(Settings):
+    """Training less than the whole model"""
+
+    lora: bool = option(False, "train and save small adapters, and leave the upstream's weights as they are")
+    lora_rank: int = option(16, "the adapters' size", least=1)
+    lora_alpha: float | None = option(None, "an adapter counts alpha / rank times; by default twice", above=0)
+    lora_dropout: float = option(0.05, "on the adapters' inputs", least=0, below=1)
+    lora_targets: tuple[str, ...] | None = option(
+        None, "the layers to adapt, by the ends of their names; by default all linear ones", metavar="NAME"
+    )
+    freeze_upstream: bool = option(False, "train the head alone")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lora and self.freeze_upstream:
+            raise FinetuneError("--lora adapts the upstream, and --freeze-upstream does not. Give one of them.")
+        for each in dataclasses.fields(AdaptingSettings):
+            if each.name.startswith("lora_") and not self.lora and getattr(self, each.name) != each.default:
+                raise FinetuneError(f"{flag(each.name)} has no effect without --lora. Give both, or neither.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,6 +284,7 @@ class TaskSettings(Settings):
 
     pooling: Literal["mean", "first", "last", "max", "attention"] | None = option(None, "by default by model and data")
     body: Literal["linear", "pooler", "feedforward", "lstm", "gru", "cnn"] | None = option(None, "the head's layers")
+    stock_head: bool = option(False, "keep to the head of transformers' own class, whose export needs no code")
     class_weights: Literal["none", "balanced"] = option("none", "balanced weighs each class inversely to its size")
     label_smoothing: float = option(0.0, "share of each target that is spread over all classes", least=0, below=1)
     windows: bool = option(False, "read a long text in overlapping windows and pool them, in place of cutting it")
@@ -270,8 +301,15 @@ class TaskSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(TrainingSettings, TaskSettings, ReadingSettings, JobSettings):
+class RunSettings(TrainingSettings, AdaptingSettings, TaskSettings, ReadingSettings, JobSettings):
     """All options of `finetune train`."""
+
+    heads: dict | None = option(None, "the options of several heads, by their names; no flag gives it")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task is not None:
+            object.__setattr__(self, "task", plugins.checked_task(self.task, typing.get_args(TaskName)))
 
 
 def named_rates(entries: tuple[str, ...] | None) -> dict[str, float]:
@@ -299,6 +337,7 @@ def _converted(value: Any, kind: Any) -> Any:
         bool: (bool, "true or false"),
         int: (numbers.Integral, "a whole number"),
         float: (numbers.Real, "a number"),
+        dict: (Mapping, "a table of options for each name"),
         str: (str | os.PathLike | int | float, "text"),
     }[kind]
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):

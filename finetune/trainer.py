@@ -16,10 +16,10 @@ import transformers
 from torch import nn
 from torch.optim import Optimizer
 
-from finetune.data.batching import Batcher
 from finetune.data.randomness import keeping_random_state
 from finetune.data.streams import rewinding
 from finetune.errors import FinetuneError, Paused
+from finetune.model.multi_head import MultiHeadModel
 from finetune.model.plain import PlainModel
 from finetune.model.recomputing import checkpointing_gradients
 from finetune.model.sequential import Model
@@ -27,7 +27,7 @@ from finetune.model.upstream import Upstream
 from finetune.predictor import Predictor
 from finetune.result import Result
 from finetune.settings import TrainingSettings
-from finetune.tasks import task_of
+from finetune.tasks.several import OneHead, SeveralHeads
 from finetune.tracking.choosing import tell_trackers, trackers
 from finetune.tracking.console import format_scores
 from finetune.tracking.logs import FILE_ONLY, run_log
@@ -40,7 +40,7 @@ from finetune.training.optimization import Optimization, OptimizerChoice
 from finetune.training.precision import Precision
 from finetune.training.run_folder import LOG
 from finetune.training.runtime import Runtime, choose_device
-from finetune.training.scoring import DevScorer, Scorer, Scores, by_prefix, numbers_of
+from finetune.training.scoring import Scorer, Scores, by_prefix, numbers_of
 from finetune.training.step_scoring import StepScorer
 from finetune.training.steps import Step, overrides
 from finetune.training.store import Saved, Store
@@ -67,7 +67,8 @@ class Trainer:
     The data is a list, a torch data set, a `DataLoader` or a `datasets` one. `evaluator` is an `Evaluator`, a function
     of `(predictions, references)` or a `compute_metrics` function. Several dev sets or evaluators come as a dictionary,
     whose names prefix their scores; the first decides. `optimizer` is one, makes one from parameter groups, is an
-    `Optimization`, or is a list of several. `settings` are the training options.
+    `Optimization`, or is a list of several. For a `MultiHeadModel`, data and evaluators are dictionaries by its
+    heads' names. `settings` are the training options.
     """
 
     def __init__(
@@ -99,11 +100,14 @@ class Trainer:
         self._collate_fn, self._optimizer, self._callbacks = collate_fn, optimizer, list(callbacks)
         self._step = Step() if step is None and auxiliary_data is not None else step
         self._wandb_config = wandb_config
-        self._task = task_of(self.model)
-        self._batcher = Batcher(
-            self.model, self._task.encode, collate_fn, self._task.vary if self._task.varies_examples else None
-        )
-        self._batcher.may_cut_by_length &= self._step is None
+        self._heads: OneHead | SeveralHeads
+        if not isinstance(self.model, MultiHeadModel):
+            self._heads = OneHead(self.model, evaluator, collate_fn)
+        elif collate_fn is None and self._step is None:
+            self._heads = SeveralHeads(self.model, evaluator)
+        else:
+            raise FinetuneError("collate_fn=, step= and auxiliary_data= are for a model with one head. Leave them out.")
+        self._heads.batcher.may_cut_by_length &= self._step is None
         self._caller = Caller()
         self._has_trained = False
         self._eval_batch_size = self._settings.eval_batch_size or self._settings.batch_size
@@ -116,7 +120,6 @@ class Trainer:
         if is_lossless and dev_data is not None and evaluator is None and not self._scores_by_step:
             raise FinetuneError("Nothing scores the dev data. Pass loss= or evaluator=, or write an evaluation_step.")
         self._evaluator = evaluator
-        self._evaluators = self._task.evaluators(evaluator)
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise FinetuneError(f"A callback is an instance of a subclass of finetune.Callback; got {callback!r}.")
@@ -166,17 +169,16 @@ class Trainer:
             raise FinetuneError("There is nothing to score. Pass the data, here or as dev_data=.")
         if not self._has_trained:
             self.model.to(choose_device(self._settings.device))
-        if not self._scores_by_step:
+        if not self._scores_by_step and isinstance(self._heads, OneHead):
             return self._predictor().evaluate(data, self._evaluator)
-        assert self._step is not None
         runtime = Runtime(str(next(self.model.parameters()).device), alone=True)
-        parts = by_prefix(data), self._batcher, self._task, runtime, self._eval_batch_size or Rules.batch_size
+        run = Run(self.model, self._output, is_main=True)
         with keeping_random_state(runtime.device):
-            return StepScorer(self._step, Run(self.model, self._output, is_main=True), *parts).score() or {}
+            return self._scorer_of(data, run, runtime, self._eval_batch_size or Rules.batch_size).score() or {}
 
-    def predict(self, inputs: Iterable[Any], **options: Any) -> list[Any]:
+    def predict(self, inputs: Iterable[Any], *, head_name: str | None = None, **options: Any) -> list[Any]:
         """As `Predictor.predict`, with the model as it is now."""
-        return self._predictor().predict(inputs, **options)
+        return self._predictor(head_name).predict(inputs, **options)
 
     def _train(self, loop: Loop, saved: Saved | None) -> None:
         if saved is not None and saved.state is None:
@@ -220,15 +222,13 @@ class Trainer:
         logger.info("Done. %s holds the model of step %d%s.%s", self._output, selection.saved_step, scores, skipped)
 
     def _parts(self, settings: TrainingSettings, runtime: Runtime) -> Parts:
-        task_callbacks = (
-            [] if self._dev_data is None else self._task.callbacks(next(iter(by_prefix(self._dev_data).values())))
-        )
+        task_callbacks = [] if self._dev_data is None else self._heads.callbacks(self._dev_data)
         return Parts(
             self.model,
-            self._train_data,
-            self._batcher,
-            self._task.rules(),
-            partial(self._scorer, runtime, settings),
+            self._heads.training_data(self._train_data),
+            self._heads.batcher,
+            self._heads.rules(),
+            partial(self._scorer, runtime),
             self._optimizer,
             [*trackers(settings, self._wandb_config), *task_callbacks, *self._callbacks],
             self._caller.how_to_continue,
@@ -236,20 +236,19 @@ class Trainer:
             self._auxiliary_data,
         )
 
-    def _scorer(
-        self, runtime: Runtime, settings: TrainingSettings, run: Run, batch_size: int, precision: Precision
-    ) -> Scorer | None:
+    def _scorer(self, runtime: Runtime, run: Run, batch_size: int, precision: Precision) -> Scorer | None:
         if self._dev_data is None:
             return None
-        data, parts = by_prefix(self._dev_data), (self._batcher, self._task, runtime, batch_size, precision.autocast)
-        if self._step is not None and self._scores_by_step:
-            return StepScorer(self._step, run, data, *parts)
-        scorer = DevScorer(self.model, data, self._evaluators, *parts, calibrates=True)
-        scorer.takes_samples = any(type(each).on_table is not Callback.on_table for each in run._callbacks)
-        return scorer
+        return self._scorer_of(self._dev_data, run, runtime, batch_size, precision.autocast, calibrates=True)
 
-    def _predictor(self) -> Predictor:
-        return Predictor(self.model, batch_size=self._eval_batch_size, collate_fn=self._collate_fn)
+    def _scorer_of(self, data: Any, run: Run, *how: Any, calibrates: bool = False) -> Scorer:
+        if self._step is not None and self._scores_by_step and isinstance(self._heads, OneHead):
+            return StepScorer(self._step, run, by_prefix(data), self._heads.batcher, self._heads.task, *how)
+        takes_samples = any(type(each).on_table is not Callback.on_table for each in run._callbacks)
+        return self._heads.scorer(data, *how, calibrates=calibrates, takes_samples=takes_samples)
+
+    def _predictor(self, head_name: str | None = None) -> Predictor:
+        return Predictor(self.model, batch_size=self._eval_batch_size, collate_fn=self._collate_fn, head_name=head_name)
 
     def _result(self, loop: Loop) -> Result:
         selection = loop.judge.selection

@@ -13,6 +13,8 @@ from heads.storage import StorageError, read_json
 MODULES = "modules.json"
 MODEL_DESCRIPTION = "finetune.json"
 BEST_POINTER = "best/pointer.json"
+EXPORTED_HEAD = "finetune_head"  # in an export, for training on from it
+ADAPTER_WEIGHTS = "adapter.safetensors"
 
 Class = TypeVar("Class", bound=type)
 

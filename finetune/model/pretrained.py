@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ import transformers
 from safetensors.torch import load_file
 
 from finetune.errors import FinetuneError
+from finetune.model.folders import ADAPTER_WEIGHTS, known_parts, storage_errors
+from heads import storage
 
 logger = logging.getLogger("finetune")
 
@@ -87,15 +90,27 @@ def is_decoder_kind(config: Any) -> bool:
     return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 
-def load_saved_model(folder: Path, class_name: str, classes: Mapping[str, Any]) -> Any:
-    """A model that we saved. Its class is one of transformers' own, or one that the user gave."""
+def load_saved_model(folder: Path, cls: Any) -> Any:
+    return _load(cls, str(folder), use_safetensors=True)
+
+
+def load_published(cls: Any, name: str, revision: str | None, config: Any, dtype: Any) -> tuple[Any, set[str]]:
+    """As much of a model of this class and config as `name` holds, and the names of the weights that it lacks."""
+    options = {"revision": revision, "config": copy.deepcopy(config), "ignore_mismatched_sizes": True}
+    with torch.random.fork_rng(devices=[]):
+        model, report = _read(cls, name, dtype=dtype, **options)
+    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def saved_class(folder: Path, class_name: str, classes: Mapping[str, Any]) -> Any:
+    """One of transformers' own, or one that the user gave."""
     cls = classes.get(class_name) or getattr(transformers, class_name, None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
         raise FinetuneError(
             f"{folder} holds a {class_name}, which is not a transformers class. "
             f"Pass parts=[{class_name}], or call finetune.register({class_name}) first."
         )
-    return _load(cls, str(folder), use_safetensors=True)
+    return cls
 
 
 def restore_weights(model: Any, folder: Path) -> None:
@@ -114,8 +129,7 @@ def restore_weights(model: Any, folder: Path) -> None:
 
 
 def _load(factory: Any, name: str, may_lack_head: bool = False, **options: Any) -> Any:
-    with _loading("model", name):
-        model, report = factory.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
+    model, report = _read(factory, name, dtype=torch.float32, **options)
     # A base model's pooler is absent from many checkpoints, and we never use it.
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     if missing and may_lack_head and not any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
@@ -124,10 +138,38 @@ def _load(factory: Any, name: str, may_lack_head: bool = False, **options: Any) 
         raise FinetuneError(
             f"{name} lacks {len(missing)} of the model's weights, first {missing[0]}. Use a complete checkpoint."
         )
-    # Weights that stay mapped from the file lie wherever its header ends, and BLAS rounds by their alignment.
+    detach_from_file(model)
+    return model
+
+
+def detach_from_file(model: Any) -> None:
+    """Weights that stay mapped from the file lie wherever its header ends, and BLAS rounds by their alignment."""
     for weight in model.parameters():
         weight.data = weight.data.clone()
-    return model
+
+
+def _read(factory: Any, name: str, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """A folder that holds an adapter stands for its base model with the adapter merged in."""
+    folder = Path(name)
+    with storage_errors():
+        saved = storage.verified_config(folder) if (folder / ADAPTER_WEIGHTS).exists() else {}
+    if "lora" not in saved:
+        with _loading("model", name):
+            return factory.from_pretrained(name, output_loading_info=True, **options)
+    from finetune.model.adapted import merged  # it reads its base model through this module
+
+    whole = merged(folder, saved_class(folder, saved["transformer_class"], known_parts(())), saved["lora"])
+    config = options.pop("config", None) or whole.config
+    cls = factory._model_mapping[type(config)] if hasattr(factory, "_model_mapping") else factory
+    options.pop("trust_remote_code", None)
+    with _loading("model", name):
+        model, report = cls.from_pretrained(
+            None, config=config, state_dict=whole.state_dict(), output_loading_info=True, **options
+        )
+    model.name_or_path = name
+    if whole.can_generate() and model.can_generate():
+        model.generation_config = whole.generation_config
+    return model, report
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 import heads
+from finetune import plugins
 from finetune.errors import FinetuneError
 from finetune.model.folders import (
     MODEL_DESCRIPTION,
@@ -40,6 +41,8 @@ def save_model(model: Any, folder: Path, trust_own_format: bool = True) -> None:
                 storage.describe(path, module, getattr(module, "get_config", dict)())
         entries.append({"idx": index, "name": str(index), "path": path.name, "type": type(module).__module__})
     description = {"format_version": storage.FORMAT_VERSION, "tied": _tied_names(model), "metadata": model.metadata}
+    if several := model._describe_heads():
+        description["heads"] = several
     storage.write_json(folder / MODEL_DESCRIPTION, description)
     storage.write_json(folder / MODULES, entries)
 
@@ -47,27 +50,27 @@ def save_model(model: Any, folder: Path, trust_own_format: bool = True) -> None:
 def load_modules(folder: Path, parts: list[Any]) -> list[nn.Module]:
     if not folder.is_dir():
         raise FinetuneError(f"There is no folder {folder}. Give the output folder of a run, or a saved model.")
-    classes = [part for part in parts if isinstance(part, type)]
-    known = _BUILT_IN | known_parts(classes)
     instances = [part for part in parts if not isinstance(part, type)]
-    modules = []
     with storage_errors():
         root = model_root(folder)
         if not (root / MODULES).exists():
             raise FinetuneError(f"{folder} holds no saved model. Give the output folder of a run that has saved one.")
         storage.read_json(root / MODEL_DESCRIPTION, "metadata", "tied")
-        for path in listed_folders(root):
-            name = path.name.partition("_")[2]
-            # An instance takes the weights of one module only.
-            place = next((i for i, each in enumerate(instances) if type(each).__name__ == name), None)
-            part = known.get(name) if place is None else instances.pop(place)
-            if part is None:
-                raise FinetuneError(
-                    f"{path} was saved by your own class {name}, and loading imports nothing. "
-                    f"Pass parts=[{name}] or an instance of it, or call finetune.register({name}) first."
-                )
-            modules.append(_load(part, path, parts))
-    return modules
+        paths = listed_folders(root)
+        return [_load(_part_for(path, path.name.partition("_")[2], parts, instances), path, parts) for path in paths]
+
+
+def load_module(folder: Path, parts: list[Any]) -> nn.Module:
+    """One that was saved alone."""
+    with storage_errors():
+        name = storage.read_json(folder / storage.DESCRIPTION, "class")["class"]
+        return _load(
+            _part_for(folder, name, parts, [each for each in parts if not isinstance(each, type)]), folder, parts
+        )
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    return storage.read_json(model_root(folder) / MODEL_DESCRIPTION)
 
 
 def restore_weights(model: Any, folder: Path) -> None:
@@ -81,13 +84,25 @@ def restore_weights(model: Any, folder: Path) -> None:
             _restore(module, path)
 
 
-def restore_description(model: Any, folder: Path) -> None:
-    description = storage.read_json(model_root(folder) / MODEL_DESCRIPTION)
+def restore_description(model: Any, description: dict[str, Any]) -> None:
     model.metadata = description["metadata"]
     for first, *others in description["tied"]:
         for name in others:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+
+
+def _part_for(path: Path, name: str, parts: list[Any], instances: list[Any]) -> Any:
+    """An instance takes the weights of one module only, and so leaves `instances`."""
+    if (place := next((i for i, each in enumerate(instances) if type(each).__name__ == name), None)) is not None:
+        return instances.pop(place)
+    known = _BUILT_IN | known_parts(part for part in parts if isinstance(part, type))
+    if (part := known.get(name) or plugins.module_class(name)) is None:
+        raise FinetuneError(
+            f"{path} was saved by your own class {name}, and loading imports nothing. Pass parts=[{name}] or an "
+            f"instance of it, or call finetune.register({name}) first; on the command line, give --plugin FILE.py."
+        )
+    return part
 
 
 def _load(part: Any, path: Path, parts: list[Any]) -> nn.Module:

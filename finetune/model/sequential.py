@@ -51,9 +51,38 @@ class Model(nn.Sequential):
     @classmethod
     def load(cls, folder: PathLike, parts: Iterable[Any] = ()) -> Model:
         """Open a saved model or a run. `parts` holds your own classes, or instances to fill with the weights."""
-        model = cls(*saving.load_modules(Path(folder), list(parts)))
-        saving.restore_description(model, Path(folder))
+        from finetune.model.multi_head import MultiHeadModel, as_saved  # a subclass
+
+        modules, description = saving.load_modules(Path(folder), list(parts)), saving.read_description(Path(folder))
+        kind = Model if cls is MultiHeadModel else cls
+        model = as_saved(modules, description["heads"]) if "heads" in description else kind(*modules)
+        saving.restore_description(model, description)
         return model.eval()
+
+    def with_head(
+        self,
+        folder: PathLike,
+        name: str | None = None,
+        *,
+        head_name: str | None = None,
+        strict: bool = True,
+        parts: Iterable[Any] = (),
+    ) -> Model:
+        """A model on the same upstream with a saved head: alone, or under `name` beside those that are there.
+
+        `folder` is a run, a saved model or a head's folder; `head_name` chooses among several in it. Unless `strict`
+        is False, the head must have been trained on the same upstream weights.
+        """
+        from finetune.model.attaching import attached  # it builds models
+
+        return attached(self, Path(folder), name, head_name, strict, list(parts)).train(self.training)
+
+    def _heads(self) -> list[Any]:
+        return [self.head]
+
+    def _describe_heads(self) -> dict[str, Any] | None:
+        """What a model with several heads keeps about each."""
+        return None
 
 
 def view_for(module: nn.Module, features: Any) -> Any:

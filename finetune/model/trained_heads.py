@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import torch
 import transformers
 from torch import nn
 
-from finetune.model.folders import module_folders, storage_errors
+from finetune.model.folders import EXPORTED_HEAD, MODEL_DESCRIPTION, module_folders, storage_errors
 from finetune.model.pretrained import quiet_transformers
 from finetune.model.upstream import Upstream
 from heads import storage
@@ -28,13 +29,43 @@ _POOLING_OF_FLAG = {"cls_token": "first", "lasttoken": "last", "max_tokens": "ma
 _POOLING_OF_NAME = {"cls": "first", "lasttoken": "last", "max": "max", "mean": "mean"}
 
 
-def saved_head(name: str, kind: type[SavedHead]) -> SavedHead | None:
-    """The head of a run or checkpoint, if `name` is one and its head is a `kind` right on the upstream."""
+def head_folder(name: str, kind: type, head_name: str = "") -> Path | None:
+    """Where a run, a checkpoint or an export has a head that a `kind` can start from, right on its upstream.
+
+    Of several, it is the one with the same name, or the only one that suits.
+    """
     with storage_errors():
-        folders = module_folders(Path(name))
-        if len(folders) == 2 and storage.read_json(folders[1] / storage.DESCRIPTION, "class")["class"] == kind.__name__:
-            return kind.load(folders[1])
-    return None
+        folders = module_folders(Path(name))[1:]
+        names = list(storage.read_json(folders[0].parent / MODEL_DESCRIPTION).get("heads") or ()) if folders else []
+        if not folders and (Path(name, EXPORTED_HEAD) / storage.DESCRIPTION).exists():
+            folders = [Path(name, EXPORTED_HEAD)]
+        if len(folders) > 1 and not names:
+            return None
+        if head_name in names:
+            folders = [folders[names.index(head_name)]]
+        classes = {each.__name__ for each in kind.__mro__}
+        described = (folder for folder in folders if (folder / storage.DESCRIPTION).exists())
+        suited = [
+            each for each in described if storage.read_json(each / storage.DESCRIPTION, "class")["class"] in classes
+        ]
+        if len(suited) != 1:
+            return None
+        storage.verified_config(suited[0])
+    return suited[0]
+
+
+def saved_head(name: str, kind: type[SavedHead]) -> SavedHead | None:
+    folder = head_folder(name, kind)
+    with storage_errors():
+        return None if folder is None else kind.load(folder)
+
+
+def rebuilt(head: nn.Module, kind: type, config: Mapping[str, Any]) -> Any:
+    """Another head, with the weights of `head` that fit: those hold what the data gave it, such as priors."""
+    other = kind(**config)
+    shapes = {name: value.shape for name, value in other.state_dict().items()}
+    other.load_state_dict({k: v for k, v in head.state_dict().items() if shapes.get(k) == v.shape}, strict=False)
+    return other
 
 
 def published_pooling(name: str) -> str | None:
@@ -50,8 +81,8 @@ def published_pooling(name: str) -> str | None:
 
 def reranker_head(name: str, upstream: Upstream) -> RankingHead | None:
     """The head of a transformers sequence classifier with one output, or of a ranking run. None for other models."""
-    if module_folders(Path(name)):
-        return saved_head(name, RankingHead)
+    if (saved := saved_head(name, RankingHead)) is not None or module_folders(Path(name)):
+        return saved
     with quiet_transformers():
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if not any(each.endswith("ForSequenceClassification") for each in config.architectures or ()):

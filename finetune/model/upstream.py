@@ -14,11 +14,14 @@ from torch import Tensor, nn
 
 from finetune.errors import FinetuneError
 from finetune.model import collation, execution, own_head, pretrained
+from finetune.model.adapted import load_adapted
 from finetune.model.collation import Example
 from finetune.model.folders import known_parts, module_folders, storage_errors
+from finetune.model.lora import Adapter
 from finetune.model.paths import Paths
 from finetune.model.tokenization import tokenize_rows
 from finetune.ranks import is_main_process
+from finetune.settings import AdaptingSettings
 from heads import storage
 from heads.layout import Features, Layout, padded_view
 
@@ -34,6 +37,7 @@ class Upstream(nn.Module):
     """
 
     accepts_packed = True
+    _adapter: Adapter | None = None
 
     def __init__(self, model: Any, tokenizer: Any = None, *, max_length: int | None = None) -> None:
         super().__init__()
@@ -75,6 +79,19 @@ class Upstream(nn.Module):
         """False for a subclass that reads rows in its own `padding_features`."""
         return type(self).padding_features is Upstream.padding_features
 
+    def add_lora(
+        self, rank: int = 16, alpha: float | None = None, dropout: float = 0.05, targets: Sequence[str] | None = None
+    ) -> Self:
+        """Freeze the transformer, and train small matrices beside its linear layers, or those named in `targets`."""
+        if self._adapter is not None:
+            raise FinetuneError("This upstream has an adapter already. Upstream(folder) opens a saved one merged.")
+        given = AdaptingSettings(
+            lora=True, lora_rank=rank, lora_alpha=alpha, lora_dropout=dropout, lora_targets=targets
+        )  # type: ignore[arg-type]
+        body = self.transformer.base_model if self.has_own_head else self._paths.body
+        self._adapter = Adapter.added_to(self.transformer, body, rank, alpha, dropout, given.lora_targets)
+        return self
+
     def forward(self, features: Any) -> Any:
         if not isinstance(features, Mapping):
             return [self(part) for part in features]
@@ -104,11 +121,16 @@ class Upstream(nn.Module):
         return own_head.count_targets(self.transformer, features)
 
     def save(self, folder: storage.PathLike) -> None:
-        """Write a folder that `Upstream.load` and transformers' `from_pretrained` both open."""
+        """Write a folder that `Upstream.load` opens; without an adapter, transformers' `from_pretrained` does too."""
         if not is_main_process():  # as in transformers, which would leave out the weights
             return
         with pretrained.quiet_transformers():
-            self.transformer.save_pretrained(folder)
+            if self._adapter is None:
+                self.transformer.save_pretrained(folder)
+            else:
+                self.transformer.config.save_pretrained(folder)
+                if self.transformer.can_generate():
+                    self.transformer.generation_config.save_pretrained(folder)
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
         if added := self._added_weights():
@@ -118,6 +140,8 @@ class Upstream(nn.Module):
             "has_tokenizer": self.tokenizer is not None,
             "max_length": self.max_length,
         }
+        if self._adapter is not None:
+            config["lora"] = self._adapter.save(Path(folder))
         storage.describe(Path(folder), self, config)
 
     @classmethod
@@ -126,8 +150,13 @@ class Upstream(nn.Module):
         folder = Path(pretrained_location(os.fspath(folder), verify=False))
         with storage_errors():
             config = storage.verified_config(folder)
-        model = pretrained.load_saved_model(folder, config["transformer_class"], known_parts(parts))
+        kind = pretrained.saved_class(folder, config["transformer_class"], known_parts(parts))
+        if "lora" in config:
+            model, adapter = load_adapted(folder, kind, config["lora"])
+        else:
+            model, adapter = pretrained.load_saved_model(folder, kind), None
         upstream = cls(model, folder if config["has_tokenizer"] else None, max_length=config["max_length"])
+        upstream._adapter = adapter
         upstream._restore_added_weights(folder)
         return upstream.eval()
 
@@ -135,8 +164,13 @@ class Upstream(nn.Module):
         """Restore the weights in place, from this module's folder or the whole model's."""
         folder = storage.folder_of(self, output_path)
         with storage_errors():
-            storage.verified_config(folder)
-        pretrained.restore_weights(self.transformer, folder)
+            config = storage.verified_config(folder)
+        if ("lora" in config) != (self._adapter is not None):
+            raise FinetuneError(f"Of {folder} and this model, only one has a LoRA adapter. Use the same options.")
+        if self._adapter is None:
+            pretrained.restore_weights(self.transformer, folder)
+        else:
+            self._adapter.restore(folder, config["lora"])
         self._restore_added_weights(folder)
         return self
 
@@ -210,6 +244,10 @@ class Upstream(nn.Module):
         if not least <= wanted <= limit:
             raise FinetuneError(f"max_length is {wanted}, but this model takes from {least} to {limit} tokens.")
         return wanted
+
+
+def adapters_of(model: nn.Module) -> list[Adapter]:
+    return [each._adapter for each in model.modules() if isinstance(each, Upstream) and each._adapter is not None]
 
 
 def make_trainable_weights_fp32(module: nn.Module) -> None:

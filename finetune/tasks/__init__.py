@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
+from finetune import plugins
 from finetune.errors import FinetuneError
 from finetune.model.pretrained import architecture_of
 from finetune.model.sequential import Model
@@ -17,6 +18,7 @@ from finetune.tasks.causal_lm import CausalLM
 from finetune.tasks.classification import Classification
 from finetune.tasks.masked_lm import MaskedLM
 from finetune.tasks.multilabel import Multilabel
+from finetune.tasks.own import own_task
 from finetune.tasks.qa import QuestionAnswering
 from finetune.tasks.ranking import Ranking
 from finetune.tasks.regression import Regression
@@ -43,13 +45,27 @@ TASKS: dict[str, type[FileTask]] = {
 
 def task_of(model: Model) -> Task:
     """The task that the model stands for; for a user's own head, one that passes its outputs on."""
-    named = TASKS.get(model.metadata.get("task", ""))
+    name = model.metadata.get("task", "")
+    named = TASKS.get(name)
+    if named is None and name and "columns" in model.metadata:  # trained from files, so by a plugin's task
+        if name not in plugins.available("task"):
+            raise FinetuneError(
+                f"This model is for the task {name}, a plugin that is not here. Install it, register it, "
+                "or give --plugin FILE.py."
+            )
+        named = task_named(name)
     return next((task for task in ([named] if named else TASKS.values()) if task.fits(model)), Task)(model)
+
+
+def task_named(name: str) -> type[FileTask]:
+    return TASKS.get(name) or own_task(name, list(TASKS))
 
 
 def choose_task(settings: RunSettings, data: Input) -> type[FileTask]:
     """The task that was asked for, or else the one that the training file points to."""
-    task = TASKS[settings.task or recognised_task(Sample(data, cache(partial(_architecture, str(settings.model)))))]
+    task = task_named(
+        settings.task or recognised_task(Sample(data, cache(partial(_architecture, str(settings.model)))))
+    )
     for name, default in TaskSettings().part(TaskSettings).items():
         if getattr(settings, name) != default and name not in task.options:
             raise FinetuneError(f"{flag(name)} does not apply to the task {task.name}. Leave it out, or check --task.")

@@ -8,11 +8,10 @@ from pathlib import Path
 import transformers
 from torch import nn
 
-from finetune.model.folders import module_folders, storage_errors
 from finetune.model.pretrained import quiet_transformers
+from finetune.model.trained_heads import saved_head
 from finetune.model.upstream import Upstream, pretrained_location
 from finetune.settings import RunSettings
-from heads import storage
 from heads.span import SpanHead
 
 logger = logging.getLogger("finetune")
@@ -21,14 +20,11 @@ logger = logging.getLogger("finetune")
 def trained_layer(settings: RunSettings, upstream: Upstream) -> tuple[nn.Linear | None, bool]:
     """The layer of --model, if it has one that fits, and whether it was trained before this run."""
     model = Path(str(settings.model))
-    with storage_errors():
-        folders = module_folders(model)
-        if folders and storage.read_json(folders[-1] / storage.DESCRIPTION).get("class") == SpanHead.__name__:
-            head = SpanHead.load(folders[-1])
-            continues_itself = settings.continues and model.resolve().is_relative_to(
-                Path(str(settings.output)).resolve()
-            )
-            return head.qa_outputs, head.is_pretrained or not continues_itself
+    if settings.fresh_head:
+        return None, False
+    if (head := saved_head(str(model), SpanHead)) is not None:
+        continues_itself = settings.continues and model.resolve().is_relative_to(Path(str(settings.output)).resolve())
+        return head.qa_outputs, head.is_pretrained or not continues_itself
     config = upstream.transformer.config
     if not any("ForQuestionAnswering" in name for name in config.architectures or ()):
         return None, False

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from evaluators import Evaluator, LossEvaluator
 from evaluators.functions import as_evaluator
-from finetune.data.batching import MicroBatch
+from finetune.data.batching import Batcher, MicroBatch
 from finetune.errors import FinetuneError
 from finetune.model.plain import PlainModel
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream
+from finetune.named_evaluators import resolved
 from finetune.reading.storage import Rows
+from finetune.reading.tasks import READERS
+from finetune.reading.tasks.base import Reader
 from finetune.settings import RunSettings
 from finetune.training.callbacks import Callback
 from finetune.training.defaults import Rules
@@ -36,8 +39,14 @@ class Task:
     varies_examples = False
     """Whether `vary` does anything."""
 
+    counts_unknown_labels = False
+    """Whether a label that the head lacks is a mistake to score, and not an error."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
+
+    def batcher(self, collate_fn: Callable[[Any], Any] | None = None) -> Batcher:
+        return Batcher(self.model, self.encode, collate_fn, self.vary if self.varies_examples else None)
 
     def rules(self) -> Rules:
         """For the settings that the user leaves open."""
@@ -64,7 +73,7 @@ class Task:
 
     def evaluators(self, given: Any) -> dict[str, Evaluator]:
         """By the prefix of their scores."""
-        chosen = by_prefix(self.default_evaluator() if given is None else given)
+        chosen = by_prefix(self.default_evaluator() if given is None else resolved(given))
         return {prefix: as_evaluator(each) for prefix, each in chosen.items()}
 
     def callbacks(self, dev_data: Any) -> list[Callback]:
@@ -130,6 +139,10 @@ class FileTask(Task, ABC):
 
     options: ClassVar[tuple[str, ...]] = ()
     """The fields of `TaskSettings` that it reads. Giving any other is an error."""
+
+    @classmethod
+    def reader(cls) -> type[Reader]:
+        return READERS[cls.name]
 
     @classmethod
     @abstractmethod

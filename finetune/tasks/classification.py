@@ -12,8 +12,9 @@ from finetune.model.sequential import Model
 from finetune.reading.storage import Rows
 from finetune.reading.tasks.label_names import label_names
 from finetune.settings import RunSettings
-from finetune.tasks.pooled import PooledTask, ranked_details
+from finetune.tasks.pooled import UNKNOWN_LABEL_REMEDY, PooledTask, ranked_details, unknown_labels
 from heads import ClassificationHead
+from heads.layout import IGNORED_LABEL
 
 
 class Classification(PooledTask):
@@ -39,7 +40,9 @@ class Classification(PooledTask):
         try:
             example[key] = self.model.head.label_id(example[key])
         except ValueError as error:
-            raise ValueError(f"{error}. Correct or remove the row, or train with that label") from None
+            if not self.counts_unknown_labels:
+                raise ValueError(f"{error}. {UNKNOWN_LABEL_REMEDY}") from None
+            example["for_decoding"], example[key] = {"unknown": [example[key]]}, IGNORED_LABEL
 
     def default_evaluator(self) -> Evaluator:
         return ClassificationEvaluator()
@@ -47,10 +50,11 @@ class Classification(PooledTask):
     def decoded_pairs(self, output: Any, batch: MicroBatch) -> list[tuple[Any, Any]]:
         head = self.model.head
         targets = head.targets(batch.features)
-        if targets is None or (targets < 0).any():
+        ids = [IGNORED_LABEL] * batch.size if targets is None else targets.tolist()
+        found = [[head.labels[i]] if i >= 0 else other for i, other in zip(ids, unknown_labels(batch), strict=True)]
+        if not all(found):
             raise FinetuneError("Some rows to score have no label. Remove them, or give each a 'label'.")
-        pairs = zip(output.argmax(-1).tolist(), targets.tolist(), strict=True)
-        return [(head.labels[predicted], head.labels[target]) for predicted, target in pairs]
+        return [(head.labels[i], label) for i, (label,) in zip(output.argmax(-1).tolist(), found, strict=True)]
 
     def predictions(
         self, output: Any, batch: MicroBatch, top_k: int | None = None, probabilities: bool = False, **options: Any

@@ -15,7 +15,7 @@ from finetune.model.sequential import Model
 from finetune.reading.storage import Rows
 from finetune.reading.tasks.label_names import label_names
 from finetune.settings import RunSettings
-from finetune.tasks.pooled import PooledTask, ranked_details
+from finetune.tasks.pooled import UNKNOWN_LABEL_REMEDY, PooledTask, ranked_details, unknown_labels
 from finetune.training.defaults import Rules
 from finetune.training.scoring import Pairs
 from heads.multilabel import MultilabelHead
@@ -34,10 +34,15 @@ class Multilabel(PooledTask):
         return cls.assemble(settings, labels=labels, priors=priors)
 
     def encode_label(self, example: dict[str, Any], key: str) -> None:
+        given, known = example.pop(key), set(map(str, self.model.head.labels))
+        is_names = isinstance(given, list | tuple | set) and all(isinstance(label, str) for label in given)
+        if self.counts_unknown_labels and is_names:
+            example["for_decoding"] = {"unknown": [label for label in given if label not in known]}
+            given = [label for label in given if label in known]
         try:
-            example["labels"] = self.model.head.label_vector(example.pop(key))
+            example["labels"] = self.model.head.label_vector(given)
         except ValueError as error:
-            raise ValueError(f"{error}. Correct or remove the row") from None
+            raise ValueError(f"{error}. {UNKNOWN_LABEL_REMEDY if is_names else 'Correct or remove the row'}") from None
 
     def default_evaluator(self) -> Evaluator:
         return MultilabelEvaluator()
@@ -46,10 +51,11 @@ class Multilabel(PooledTask):
         """Probabilities and 0/1 vectors, which `finish` turns into names once the threshold is known."""
         if (targets := self.model.head.targets(batch.features)) is None:
             raise FinetuneError("The rows to score have no labels. Give each a list under 'labels'.")
-        return list(zip(output.sigmoid().cpu().numpy(), targets.cpu().numpy() > 0.5, strict=True))
+        references = zip(targets.cpu().numpy() > 0.5, unknown_labels(batch), strict=True)
+        return list(zip(output.sigmoid().cpu().numpy(), references, strict=True))
 
     def calibrate(self, pairs: Pairs) -> None:
-        threshold = best_threshold(*(np.stack(side) for side in zip(*pairs, strict=True)))
+        threshold = best_threshold(np.stack([pair[0] for pair in pairs]), np.stack([pair[1][0] for pair in pairs]))
         if threshold is not None:
             self.model.head.threshold.fill_(threshold)
 
@@ -59,7 +65,7 @@ class Multilabel(PooledTask):
         def names(flags: np.ndarray) -> list[Any]:
             return [labels[i] for i in np.flatnonzero(flags)]
 
-        return [(names(scores.astype(np.float64) >= threshold), names(truth)) for scores, truth in pairs]
+        return [(names(scores.astype(np.float64) >= threshold), names(truth) + more) for scores, (truth, more) in pairs]
 
     def predictions(
         self, output: Any, batch: MicroBatch, top_k: int | None = None, probabilities: bool = False, **options: Any

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from finetune.data.batching import MicroBatch
 from finetune.errors import FinetuneError
 from finetune.model.collation import sequences_of
 from finetune.model.sequential import Model
@@ -16,6 +17,10 @@ from finetune.tasks.base import FileTask, texts_of
 from finetune.tasks.pooled_windows import in_windows
 from finetune.training.defaults import Rules
 from heads.pooled import PooledHead
+
+UNKNOWN_LABEL_REMEDY = (
+    "Correct or remove the row, or train with that label. evaluate --count-unknown-labels scores it as a mistake"
+)
 
 
 class PooledTask(FileTask):
@@ -91,6 +96,12 @@ class PooledTask(FileTask):
         is_plain = len(self.model) == 2 and type(head) is self.head_class  # a user's module may combine them otherwise
         if is_plain and given != (wanted := head.get_config()["inputs"]):
             raise ValueError(f"the head takes {wanted} input(s), not {given}. Match its inputs= and the 'texts'")
+
+
+def unknown_labels(batch: MicroBatch) -> list[list[Any]]:
+    """For each example, its labels that the head lacks."""
+    examples = batch.examples or [None] * batch.size
+    return [each.get("for_decoding", {}).get("unknown", []) if isinstance(each, dict) else [] for each in examples]
 
 
 def ranked_details(

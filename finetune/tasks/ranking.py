@@ -30,11 +30,13 @@ from heads.ranking import RankingHead
 logger = logging.getLogger("finetune")
 
 
-def ranking_model(model: str | os.PathLike[str], *, max_length: int | None = None, **head_options: Any) -> Model:
+def ranking_model(
+    model: str | os.PathLike[str], *, max_length: int | None = None, fresh_head: bool = False, **head_options: Any
+) -> Model:
     """An upstream and a `RankingHead`, which starts as the trained one if `model` is a reranker or a ranking run."""
     name = os.fspath(model)
     upstream = Upstream(name, max_length=max_length)
-    trained = reranker_head(name, upstream)
+    trained = None if fresh_head else reranker_head(name, upstream)
     if trained is None:
         head_options.setdefault("pooling", "last" if upstream.is_causal else "mean")
         return Model(upstream, RankingHead(upstream.hidden_size, **head_options))
@@ -66,6 +68,7 @@ class Ranking(FileTask):
         model = ranking_model(
             str(settings.model),
             max_length=settings.max_length,
+            fresh_head=settings.fresh_head,
             loss=loss,
             group_size=settings.group_size,
             max_relevance=max(max(row["labels"]) for row in rows),

@@ -45,7 +45,7 @@ class Similarity(FileTask):
             raise FinetuneError("Positive pairs take their negatives from the batch, so --batch-size must be above 1.")
         name = str(settings.model)
         upstream = Upstream(name, max_length=settings.max_length)
-        earlier = saved_head(name, SimilarityHead)
+        earlier = None if settings.fresh_head else saved_head(name, SimilarityHead)
         pooling = settings.pooling or (earlier.pooling.mode if earlier else published_pooling(name))
         head = SimilarityHead(
             upstream.hidden_size,

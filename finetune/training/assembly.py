@@ -16,7 +16,6 @@ from finetune.data.sources import open_source
 from finetune.data.windows import Windows
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.model.upstream import make_trainable_weights_fp32
 from finetune.settings import TrainingSettings
 from finetune.training import changes, defaults, schedules
 from finetune.training.averaging import WeightAverage
@@ -70,8 +69,6 @@ def assemble(
 ) -> Loop:
     """Makes every check that can fail before training, and changes no file."""
     model, state = parts.model, saved.state if saved else None
-    make_trainable_weights_fp32(model)
-    model.to(runtime.device).train()
     earlier_plan = state["plan"] if state else {}
     plan = choose_plan(model, settings, runtime, earlier_plan)
     precision, profile = Precision(plan["precision"], runtime.device), Profile(settings.profile, runtime.device)

@@ -12,7 +12,7 @@ import torch
 from finetune.data.digest import digest
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.model.upstream import Upstream
+from finetune.model.upstream import Upstream, adapters_of
 from finetune.training.optimization import Schedule
 from finetune.training.state_files import flatten
 
@@ -42,6 +42,9 @@ def describe_model(model: Model) -> dict[str, Any]:
         if isinstance(model.upstream, Upstream)
         else None,
         "max_length": getattr(model.upstream, "max_length", None),
+        "LoRA": [{key: each.shape[key] for key in ("rank", "alpha")} for each in adapters_of(model)],
+        "heads' weights": getattr(model, "weights", None) if model._describe_heads() else None,
+        "other heads": flatten([getattr(head, "get_config", dict)() for head in model._heads()[:-1]])[0],
     }
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from finetune.data.order import Source
 from finetune.model.sequential import Model
+from finetune.model.upstream import adapters_of
 from finetune.settings import TrainingSettings
 
 _WEIGHT_DECAY = 0.01
+_ADAPTER_LR_FACTOR = 10
 _MOST_STEPS_BETWEEN_EVALUATIONS = 2000
 _STREAM_EVALUATION_STEPS = 500
 
@@ -41,11 +43,12 @@ def as_in_checkpoint(settings: TrainingSettings, saved: Mapping[str, Any], rates
 
 
 def with_rates(settings: TrainingSettings, model: Model, rules: Rules) -> TrainingSettings:
-    """Wider models need lower rates. A given `lr` is for the head too."""
+    """Wider models need lower rates, and adapters higher ones. A given `lr` is for the head too."""
     lr, head_lr = settings.lr, settings.head_lr
     if lr is None:
         width = getattr(model.upstream, "hidden_size", 768)
         lr = rules.lr_factor * (1e-4 if width <= 512 else 5e-5 if width <= 768 else 2e-5)
+        lr = _ADAPTER_LR_FACTOR * lr if adapters_of(model) else lr
         head_lr = rules.head_lr if head_lr is None else head_lr
     decay = _WEIGHT_DECAY if settings.weight_decay is None else settings.weight_decay
     return dataclasses.replace(settings, lr=lr, head_lr=lr if head_lr is None else head_lr, weight_decay=decay)

@@ -28,6 +28,8 @@ def obstacle(model: Model) -> str | None:
     """What rules graphs out before any batch is seen."""
     if type(model.upstream) is not Upstream:
         return "the upstream is one of your own"
+    if len(model._heads()) > 1:
+        return "each batch is shared out among several heads"
     for module in list(model)[1:]:
         if accepts_packed(module) and not _is_known(module):
             return f"{type(module).__name__} reads the packed row, and would see its filler"

@@ -20,7 +20,8 @@ def parameter_groups(model: Model, settings: TrainingSettings) -> list[dict[str,
     body: nn.Module = model.upstream
     if isinstance(body, Upstream) and body.has_own_head:
         body = body.transformer.base_model
-    in_body = {*body.parameters(), *getattr(model.head, "pretrained_parameters", tuple)()}
+    pretrained = (getattr(module, "pretrained_parameters", tuple)() for module in model._heads())
+    in_body = {*body.parameters(), *(weight for weights in pretrained for weight in weights)}
     rates: Rates = {
         weight: ("upstream", settings.lr) if weight in in_body else ("head", settings.head_lr)
         for weight in model.parameters()

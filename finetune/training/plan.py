@@ -9,7 +9,7 @@ import torch
 
 from finetune.data.windows import Windows
 from finetune.model.sequential import Model
-from finetune.model.upstream import Upstream
+from finetune.model.upstream import Upstream, adapters_of, make_trainable_weights_fp32
 from finetune.settings import TrainingSettings
 from finetune.training import compiling
 from finetune.training.acceleration import Acceleration
@@ -18,13 +18,17 @@ from finetune.training.runtime import Runtime
 
 
 def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Bit-identity needs the same plan, so a checkpoint's is kept where possible."""
+    """Puts the model on its device. Bit-identity needs the same plan, so a checkpoint's is kept where possible."""
     upstreams = [module for module in model.modules() if isinstance(module, Upstream)]
     width = max((upstream.hidden_size for upstream in upstreams), default=0)
     precision: str = settings.precision
     if precision == "auto":
         can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
         precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
+    make_trainable_weights_fp32(model)
+    for adapter in adapters_of(model) if precision == "bf16" else ():  # first, or the device would need room for fp32
+        adapter.keep_frozen_in_bf16()
+    model.to(runtime.device).train()
     is_fast = _wanted_level(settings, saved, runtime) != "plain"
     paths = {upstream.choose_path(is_fast) for upstream in upstreams}
     return {

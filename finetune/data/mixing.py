@@ -1,0 +1,73 @@
+"""The examples of several heads as one data set, whose batches are shared out among them."""
+
+from __future__ import annotations
+
+import dataclasses
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from finetune.data.batching import Batcher, MicroBatch, count_truncated
+from finetune.data.digest import digest
+from finetune.data.sources import EncodedExamples, read_all
+from finetune.errors import FinetuneError
+from finetune.model.multi_head import HEAD_NAME, MultiHeadModel
+
+_SAMPLED_EXAMPLES = 256
+
+
+class MixedBatcher(Batcher):
+    """A head's targets count in units of its mean example, or a tagger's words would drown a classifier's texts."""
+
+    def __init__(self, model: MultiHeadModel, batchers: Mapping[str, Batcher]) -> None:
+        super().__init__(model, list)
+        self._batchers = batchers
+        self._usual_targets = dict.fromkeys(batchers, 1.0)
+
+    def mix(self, data: Mapping[str, Any]) -> EncodedExamples:
+        parts = {name: self._encoded(name, data[name]) for name in self._batchers}
+        for name, batcher in self._batchers.items():
+            examples = parts[name].examples
+            sample = [examples[i] for i in range(0, len(examples), -(-len(examples) // _SAMPLED_EXAMPLES))]
+            self._usual_targets[name] = batcher.collate(batcher.varied(sample)).targets / len(sample) or 1.0
+        whole = _Joined({name: part.examples for name, part in parts.items()})
+        digests, cut = [part.digest for part in parts.values()], sum(part.truncated for part in parts.values())
+        return EncodedExamples(whole, digest(digests), cut)  # type: ignore[arg-type]
+
+    def varied(self, examples: list[Any], *place: object) -> list[Any]:
+        return [self._batchers[example[HEAD_NAME]].varied([example], *place)[0] for example in examples]
+
+    def micro_batches(self, examples: list[Any], max_tokens: int | None = None) -> list[MicroBatch]:
+        shares = ([example for example in examples if example[HEAD_NAME] == name] for name in self._batchers)
+        return [batch for share in shares if share for batch in Batcher.micro_batches(self, share, max_tokens)]
+
+    def collate(self, examples: list[Any]) -> MicroBatch:
+        name = examples[0][HEAD_NAME]
+        batch = self._batchers[name].collate([{k: v for k, v in each.items() if k != HEAD_NAME} for each in examples])
+        features, targets = {**batch.features, HEAD_NAME: name}, batch.targets / self._usual_targets[name]
+        return dataclasses.replace(batch, features=features, targets=targets, examples=examples)
+
+    def _encoded(self, name: str, data: Any) -> EncodedExamples:
+        if isinstance(data, EncodedExamples):
+            return data
+        rows, holds_batches = read_all(data, f"{name} training")
+        if holds_batches or not all(isinstance(row, Mapping) for row in rows):
+            raise FinetuneError(f"The training data of the head {name} must be rows, each a dictionary, not batches.")
+        if not (examples := self._batchers[name].encode(rows)):
+            raise FinetuneError(f"No training row of the head {name} has anything to learn from. Check the rows.")
+        return EncodedExamples(examples, digest(examples), count_truncated(examples))
+
+
+class _Joined:
+    def __init__(self, parts: Mapping[str, Sequence[Any]]) -> None:
+        self._parts = list(parts.items())
+        self._starts = [0, *accumulate(map(len, parts.values()))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        place = bisect_right(self._starts, index) - 1
+        name, examples = self._parts[place]
+        return {**examples[index - self._starts[place]], HEAD_NAME: name}

@@ -1,0 +1,91 @@
+"""One head's part of a run from files: its data, and the model that its task builds."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from finetune.data.randomness import keeping_random_state, set_seed
+from finetune.model.sequential import Model
+from finetune.named_evaluators import resolved
+from finetune.reading.checks import read_training_data, warn_of_doubts
+from finetune.reading.inputs import Input
+from finetune.reading.storage import Rows, StoredRows
+from finetune.reading.tasks.base import Reader, Reading
+from finetune.settings import RunSettings
+from finetune.tasks import choose_task
+from finetune.tasks.encoding_cache import encoded
+from finetune.tasks.own import use_own_head
+from finetune.tasks.retraining import keep_earlier_head
+from finetune.tracking.logs import holding_back_notices
+from finetune.training.runtime import choose_device
+
+logger = logging.getLogger("finetune")
+
+_NONE_TO_SPARE = "each class must keep a row, and rows with the same text or group must stay together"
+_AMPLE_HOLD_OUT = 500
+_MOST_HELD_OUT = 10_000
+
+
+class Job:
+    """Reads and checks the files, before any model is loaded."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.evaluator = resolved(settings.evaluator)
+        data = Input(settings.train, settings)
+        self.task = choose_task(settings, data)
+        self.settings = dataclasses.replace(settings, task=settings.task or self.task.name)
+        reader = self.task.reader()
+        self._training = training = read_training_data(reader, data)
+        reader.check(training)
+        dev_sets = [reader.read(Input(name, settings, "dev"), training.decided) for name in settings.dev or ()]
+        test_sets = [reader.read(Input(settings.test, settings, "test"), training.decided)] if settings.test else []
+        warn_of_doubts(reader, training, dev_sets + test_sets)
+        self._rows, held = (training.rows, []) if dev_sets else _hold_out(reader, training.rows, settings)
+        self.dev_data = (_by_name(dev_sets) if dev_sets else list(held)) or None
+        self.test_rows = list(test_sets[0].rows) if test_sets else None
+
+    def build(self, name: str, checkpoint: Path | None) -> Model:
+        """`name` is the head's among several."""
+        settings = self.settings
+        with keeping_random_state(choose_device(settings.device)):
+            set_seed(settings.seed)
+            model = self.task.build(settings, self._training.rows)
+            model.metadata |= {"task": self.task.name, "columns": self._training.decided}
+            if settings.head is not None:
+                use_own_head(model, settings.head)
+            keep_earlier_head(model, settings, name, checkpoint)
+        if self.test_rows is not None:
+            with holding_back_notices():
+                self.task(model).encode(self.test_rows)  # a fault in the test file must not wait for the end
+        return model
+
+    def train_data(self, model: Model) -> Any:
+        return encoded(self.task(model), self._rows) if isinstance(self._rows, StoredRows) else self._rows
+
+
+def _by_name(sets: list[Reading]) -> Rows | dict[str, Rows]:
+    """Several dev files prefix their scores with their names."""
+    if len(sets) == 1:
+        return list(sets[0].rows)
+    stems = [Path(each.name).stem for each in sets]
+    names = [stem if stems.count(stem) == 1 else f"{stem}{number}" for number, stem in enumerate(stems, 1)]
+    return {name: list(each.rows) for name, each in zip(names, sets, strict=True)}
+
+
+def _hold_out(reader: type[Reader], rows: Rows, settings: RunSettings) -> tuple[Rows, Rows]:
+    fraction = settings.dev_fraction
+    if fraction is None:
+        fraction = min(0.1, max(_AMPLE_HOLD_OUT / len(rows), 0.02), _MOST_HELD_OUT / len(rows))
+    kept, held = reader.hold_out(rows, fraction, settings.seed) if fraction else (rows, [])
+    if held:
+        logger.info("No --dev file: holding out %d of %d rows, with seed %d.", len(held), len(rows), settings.seed)
+    else:
+        cause = "--dev-fraction is 0" if not fraction else _NONE_TO_SPARE
+        logger.warning(
+            "No rows are held out, since %s. Nothing is scored and the last model is kept; to score it, give --dev.",
+            cause,
+        )
+    return kept, held

@@ -1,0 +1,79 @@
+"""The base model that an adapter is saved without: where it lies, and whether it is still the same."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from finetune.errors import FinetuneError
+from finetune.model import pretrained
+from finetune.model.folders import ADAPTER_WEIGHTS
+from heads import storage
+
+logger = logging.getLogger("finetune")
+
+MOVING = 'If it has moved, give its place as "name" in the module.json of the upstream, or resume with --model.'
+
+
+class Origin(NamedTuple):
+    name: str | None  # on the hub, or an absolute path; None for a model that was never saved
+    revision: str | None
+    checksums: dict[str, int]
+
+
+def trace(model: Any) -> tuple[Origin, set[str]]:
+    """Where `model` came from, and the names of its weights that cannot be had from there."""
+    weights, name = weights_of(model), model.name_or_path or None
+    revision = None if name is None or Path(name).exists() else getattr(model.config, "_commit_hash", None)
+    kept: dict[str, Tensor] = {}
+    try:
+        if name is not None:
+            name = str(Path(name).absolute()) if Path(name).exists() else name
+            reference, absent = pretrained.load_published(type(model), name, revision, model.config, "auto")
+            published = {key: each for key, each in weights_of(reference).items() if key not in absent}
+            kept = {
+                key: each
+                for key, each in weights.items()
+                if key in published and torch.equal(each, published[key].to(each))
+            }
+    except FinetuneError:
+        name = None
+    if not kept:
+        logger.warning("The frozen weights are not those of a published or saved model, so every save holds them too.")
+    checksums = _of_adapter(name) or {key: _checksum(each) for key, each in kept.items()}
+    return Origin(name if kept else None, revision, checksums), weights.keys() - kept.keys()
+
+
+def mismatch(
+    name: str | None, weights: Mapping[str, Tensor], checksums: Mapping[str, int], replaced: Collection[str]
+) -> bool:
+    if ADAPTER_WEIGHTS in checksums:
+        return checksums != _of_adapter(name)
+    return any(
+        key not in weights or _checksum(weights[key]) != expected
+        for key, expected in checksums.items()
+        if key not in replaced
+    )
+
+
+def weights_of(model: Any) -> dict[str, Tensor]:
+    """Parameters and saved buffers. A tied weight comes once."""
+    names = {each: name for name, each in reversed(model.state_dict(keep_vars=True).items())}
+    return {name: each for each, name in reversed(names.items())}
+
+
+def _of_adapter(name: str | None) -> dict[str, int]:
+    """A base that is itself an adapter is known by its file, since merging rounds differently on each machine."""
+    path = Path(name or "", ADAPTER_WEIGHTS)
+    return {ADAPTER_WEIGHTS: storage.checksum(path)["crc32"]} if name and path.is_file() else {}
+
+
+def _checksum(weight: Tensor) -> int:
+    """Of the values in bf16, so that it holds however they are kept."""
+    return zlib.crc32(weight.detach().to("cpu", torch.bfloat16).reshape(-1).view(torch.int16).numpy().tobytes())
