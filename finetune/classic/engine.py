@@ -11,7 +11,6 @@ from typing import Any
 from finetune.classic.evaluation import ClassicScorer, is_classic
 from finetune.classic.utilities import count_params
 from finetune.model.sequential import Model
-from finetune.settings import TrainingSettings
 from finetune.trainer import Caller, Trainer
 from finetune.training import sealed
 from finetune.training.callbacks import Callback, Run
@@ -99,11 +98,9 @@ class Engine(Trainer):
         )
         self.has_claimed_folder = False
 
-    def _scorer(
-        self, runtime: Runtime, settings: TrainingSettings, run: Run, batch_size: int, precision: Precision
-    ) -> Scorer | None:
+    def _scorer(self, runtime: Runtime, run: Run, batch_size: int, precision: Precision) -> Scorer | None:
         if self._classic is None:
-            return super()._scorer(runtime, settings, run, batch_size, precision)
+            return super()._scorer(runtime, run, batch_size, precision)
         return ClassicScorer(self._classic, self._dev_data, self._evaluator_collate_fn, runtime, batch_size)
 
     def _train(self, loop: Loop, saved: Saved | None) -> None:
