@@ -3,7 +3,7 @@
     python benchmarks/task_scores.py DATA [NAME ...] [--seeds 0 1]
 
 docs/scores.md says what DATA holds. The full runs are scored once on a file that plays no part in training. The short
-runs only show that a task learns: they are scored on dev data before and after a few minutes of training on a CPU.
+runs only show that a task learns: they are scored on dev data before and after some minutes of training on a CPU.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ FULL: dict[str, dict[str, Any]] = {
 
 GPT2 = {"task": "causal-lm", "model": "distilbert/distilgpt2"}
 WIKITEXT = {"train": "wikitext2/valid.txt", "dev_fraction": 0.01, "batch_size": 4, "max_steps": 20}
-QA = {"task": "qa", "batch_size": 8, "max_steps": 100, "lr": 2e-4}
+QA = {"task": "qa", "epochs": 3}
 SHORT: dict[str, dict[str, Any]] = {
     "xquad": {**QA, "train": "xquad/xquad.en.json"},
     "squad2": {**QA, "train": "squad2/dev-v2.0.json"},

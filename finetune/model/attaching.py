@@ -21,7 +21,7 @@ def attached(
     source, upstream = _source(folder, head_name, parts), model.upstream
     if isinstance(source.head, EmptyHeads) or getattr(upstream, "has_own_head", False):
         raise FinetuneError(f"The head of {folder} cannot be attached: a transformer's own head goes with no other.")
-    wanted = getattr(source.head, "get_config", dict)().get("hidden_size")
+    wanted = source.head.get_config().get("hidden_size") if hasattr(source.head, "get_config") else None
     if wanted is not None and wanted != getattr(upstream, "hidden_size", wanted):
         raise FinetuneError(
             f"The head of {folder} takes states of size {wanted}, and this upstream's have {upstream.hidden_size}. "

@@ -85,9 +85,8 @@ class Upstream(nn.Module):
         """Freeze the transformer, and train small matrices beside its linear layers, or those named in `targets`."""
         if self._adapter is not None:
             raise FinetuneError("This upstream has an adapter already. Upstream(folder) opens a saved one merged.")
-        given = AdaptingSettings(
-            lora=True, lora_rank=rank, lora_alpha=alpha, lora_dropout=dropout, lora_targets=targets
-        )  # type: ignore[arg-type]
+        options = {"lora_rank": rank, "lora_alpha": alpha, "lora_dropout": dropout, "lora_targets": targets}
+        given = AdaptingSettings.of(options | {"lora": True})
         body = self.transformer.base_model if self.has_own_head else self._paths.body
         self._adapter = Adapter.added_to(self.transformer, body, rank, alpha, dropout, given.lora_targets)
         return self

@@ -17,7 +17,7 @@ from finetune.data.windows import Windows
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.settings import TrainingSettings
-from finetune.training import changes, defaults, schedules
+from finetune.training import changes, defaults, extent, schedules
 from finetune.training.averaging import WeightAverage
 from finetune.training.backward import Backward
 from finetune.training.callbacks import Callback, Run
@@ -30,7 +30,6 @@ from finetune.training.optimization import Schedule, as_optimizations, build_sch
 from finetune.training.plan import accelerate, choose_plan
 from finetune.training.precision import Precision
 from finetune.training.profile import Profile
-from finetune.training.progress import Progress
 from finetune.training.reporting import Reporter
 from finetune.training.runtime import Runtime
 from finetune.training.scoring import Scorer
@@ -45,7 +44,6 @@ from finetune.training.updating import Manual, updating_for
 
 logger = logging.getLogger("finetune")
 
-_LENGTH = "the length of the training data"
 _CHECKPOINT_BYTES_PER_WEIGHT = 12  # with Adam's two moments
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
 
@@ -72,17 +70,10 @@ def assemble(
     earlier_plan = state["plan"] if state else {}
     plan = choose_plan(model, settings, runtime, earlier_plan)
     precision, profile = Precision(plan["precision"], runtime.device), Profile(settings.profile, runtime.device)
-    progress = Progress(evaluated_step=-1 if settings.eval_at_start else 0)
-    if state is not None:
-        progress.load_state_dict(state["progress"])
     has_own_optimizer = as_optimizations(parts.optimizer)[0].optimizer is not None
     settings = _with_rates(parts, settings, state, has_own_optimizer)
-    windows, settings = _plan_steps(parts, settings, runtime, state["course"].get(_LENGTH) if state else None)
-    extent, total = _describe_extent(settings, windows), progress.total_steps(settings, windows)
-    if state is not None and all(state["course"].get(name) == value for name, value in extent.items()):
-        total = state["course"]["total steps"]  # counting again would differ where passes vary or were cut short
-    elif state is not None and state["finished"] and total > state["course"]["total steps"]:
-        progress.was_ended = False  # asking for more outweighs a callback's end
+    windows, settings = extent.plan_steps(parts.data, parts.batcher, parts.rules, settings, runtime, state)
+    progress, total = extent.locate(settings, windows, state)
 
     curve = schedules.curve(settings.scheduler, math.ceil(round(total * settings.warmup_ratio, 9)), total)
     paces = build_schedules(model, settings, parts.optimizer, curve)
@@ -101,19 +92,9 @@ def assemble(
     scorer = parts.make_scorer(run, settings.eval_batch_size or windows.batch_size, precision)
     selection = _selection(settings, scorer, paces)
 
-    course = {name: getattr(settings, name) for name in changes.COURSE_SETTINGS} | {
-        "total steps": total,
-        **extent,
-        "batch_size": windows.batch_size if parts.batcher.couples_examples else None,
-        "precision": precision.name,
-        "training data": windows.source.fingerprint(),
-        "auxiliary data": auxiliary and auxiliary.source.fingerprint(),
-        "dev data": scorer and scorer.fingerprint(),
-        "evaluator": scorer and scorer.name,
-        "step": parts.step and f"{type(parts.step).__name__} {getattr(parts.step, 'length', '')}".strip(),
-        **changes.describe_optimizers(paces, has_own_optimizer),
-        **changes.describe_model(model),
-    }
+    course = _describe_course(parts, settings, windows, auxiliary, scorer)
+    course |= {"total steps": total, "precision": precision.name}
+    course |= changes.describe_optimizers(paces, has_own_optimizer)
     _check_same_data(course, runtime)
     facts = {"settings": settings.part(TrainingSettings) | {"mirror": None}, "course": course, "plan": plan}
     shared = {"progress": progress, "selection": selection, "guard": reporter.guard, "precision": precision}
@@ -123,28 +104,17 @@ def assemble(
     own |= {"acceleration": fast} if earlier_plan.get("execution", fast.level) == fast.level else {}
     run_state = RunState(facts, shared, own, paces, run, runtime)
 
-    changed: set[str] = set()
-    if state is not None:
-        changed = changes.check_changes(
-            state["course"], course, was_finished=state["finished"], allow=settings.allow_changes
-        )
-        changes.report_other_machine(state["plan"], plan)
-        state["progress"] = progress.state_dict()
+    changed = set() if state is None else changes.check(state, course, plan, settings.allow_changes)
     windows.source.seek(progress.position, settings.allow_changes)
     model.zero_grad()
+    if state is not None:
+        run_state.restore({name: part for name, part in state.items() if name != "progress"}, changed)
+        _check_best(selection, changed, store, settings)
     if saved is None:
         runtime.share_model(model)
-    if state is not None:
-        run_state.restore(state, changed)
-        _check_best(selection, changed, store, settings)
-    if saved is not None:
+    else:
         store.load_weights(model, saved.folder)
-    schedulers = [each.scheduler for each in paces if each.scheduler is not None]
-    # What a checkpoint cannot hold fails now, not at the first one.
-    flatten([each.state_dict() for each in (*parts.callbacks, own["own_step"], *schedulers)])
-    if scorer is not None and settings.trial_batches and (scores := scorer.trial(settings.trial_batches)) is not None:
-        selection.deciding_score(scores)
-    _check_plateaus(paces, selection)
+    _try_out(parts, settings, paces, scorer, selection)
 
     weights = sum(weight.numel() for weight in model.parameters())
     stop.note_save(weights * _CHECKPOINT_BYTES_PER_WEIGHT / _SLOW_DISK_BYTES_PER_SECOND)
@@ -172,52 +142,34 @@ def _auxiliary(parts: Parts, settings: TrainingSettings, runtime: Runtime) -> Au
     return Auxiliary(source, parts.batcher, size, seed, runtime.rank, runtime.gather)
 
 
-def _check_plateaus(paces: Sequence[Schedule], selection: Selection) -> None:
+def _describe_course(
+    parts: Parts, settings: TrainingSettings, windows: Windows, auxiliary: Auxiliary | None, scorer: Scorer | None
+) -> dict[str, Any]:
+    """What must stay the same for a run to be continued."""
+    return {name: getattr(settings, name) for name in changes.COURSE_SETTINGS} | {
+        **extent.describe_extent(settings, windows),
+        "batch_size": windows.batch_size if parts.batcher.couples_examples else None,
+        "training data": windows.source.fingerprint(),
+        "auxiliary data": auxiliary and auxiliary.source.fingerprint(),
+        "dev data": scorer and scorer.fingerprint(),
+        "evaluator": scorer and scorer.name,
+        "step": parts.step and f"{type(parts.step).__name__} {getattr(parts.step, 'length', '')}".strip(),
+        **changes.describe_model(parts.model),
+    }
+
+
+def _try_out(
+    parts: Parts, settings: TrainingSettings, paces: Sequence[Schedule], scorer: Scorer | None, selection: Selection
+) -> None:
+    """What would fail at the first checkpoint or evaluation fails now."""
+    schedulers = [each.scheduler for each in paces if each.scheduler is not None]
+    stateful: list[Any] = [*parts.callbacks, parts.step or Step(), *schedulers]
+    flatten([each.state_dict() for each in stateful])
+    if scorer is not None and settings.trial_batches and (scores := scorer.trial(settings.trial_batches)) is not None:
+        selection.deciding_score(scores)
     mode = "max" if selection.prefers_greater else "min"
     if selection.metric and any(each.follows_scores and each.scheduler.mode != mode for each in paces):
         raise FinetuneError(f"ReduceLROnPlateau follows {selection.metric}, so it needs mode={mode!r}.")
-
-
-def _plan_steps(
-    parts: Parts, settings: TrainingSettings, runtime: Runtime, known_length: int | None
-) -> tuple[Windows, TrainingSettings]:
-    source = open_source(parts.data, parts.batcher, settings.seed, settings.shuffle)
-    if source.length is None and (settings.max_steps is None or settings.epochs is not None):
-        source.measure(known_length)
-    size = settings.batch_size or defaults.batch_size(source, parts.rules)
-    if settings.max_tokens and (source.holds_batches or parts.batcher.couples_examples):
-        cause = "the data comes in whole batches" if source.holds_batches else "this loss couples a batch's examples"
-        raise FinetuneError(
-            f"--max-tokens (max_tokens=) cannot split batches here: {cause}. Make them smaller instead."
-        )
-    windows = Windows(
-        *(source, parts.batcher, size, settings.accumulation_by_epoch or [settings.accumulation_steps], settings.seed),
-        *(runtime.rank, runtime.processes, settings.max_tokens),
-    )
-    if parts.batcher.couples_examples and not source.holds_batches and settings.accumulation_steps % runtime.processes:
-        logger.warning(
-            "This loss couples its examples, so each micro-batch goes whole to one process and some processes wait. "
-            "Make accumulation_steps a multiple of %d.",
-            runtime.processes,
-        )
-    steps_per_epoch = windows.steps_in(0)
-    if steps_per_epoch is None and (settings.eval_epochs or 1) < 1:
-        raise FinetuneError("A stream of unknown length has no fractions of an epoch. Give eval_steps= instead.")
-    chosen: dict[str, Any] = {"batch_size": size}
-    if settings.epochs is None and settings.max_steps is None and steps_per_epoch:
-        chosen["epochs"] = defaults.epochs(steps_per_epoch, parts.rules)
-    if settings.eval_steps is None and settings.eval_epochs is None:
-        chosen["eval_steps"] = defaults.eval_steps(steps_per_epoch)
-    return windows, dataclasses.replace(settings, **chosen)
-
-
-def _describe_extent(settings: TrainingSettings, windows: Windows) -> dict[str, Any]:
-    """All that decides the number of steps."""
-    source = windows.source
-    step_size = "batches in a step" if source.holds_batches else "batch_size x accumulation_steps"
-    length = {} if source.length is None else {_LENGTH: source.length}
-    sizes = {step_size: windows.items_in_a_step(), "accumulation_by_epoch": settings.accumulation_by_epoch}
-    return {"epochs": settings.epochs, "max_steps": settings.max_steps, **sizes, **length}
 
 
 def _selection(settings: TrainingSettings, scorer: Scorer | None, paces: Sequence[Schedule]) -> Selection:

@@ -63,7 +63,14 @@ def _describe_config(config: Any) -> dict[str, Any]:
     return {name: values[name] for name in values if not name.startswith("_") and name not in _INCIDENTAL_CONFIG}
 
 
-def check_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *, was_finished: bool, allow: bool) -> set[str]:
+def check(state: Mapping[str, Any], course: Mapping[str, Any], plan: Mapping[str, Any], allow: bool) -> set[str]:
+    """Compare a run with its checkpoint's `state`."""
+    changed = _check_course(state["course"], course, was_finished=state["finished"], allow=allow)
+    _report_other_machine(state["plan"], plan)
+    return changed
+
+
+def _check_course(saved: Mapping[str, Any], now: Mapping[str, Any], *, was_finished: bool, allow: bool) -> set[str]:
     """The names of what has changed. Unless allowed, any change but making a finished run longer is an error."""
     changed = [name for name in now if name in saved and _differs(saved[name], now[name])]
     is_longer = was_finished and now["total steps"] > saved["total steps"]
@@ -85,7 +92,7 @@ def check_changes(saved: Mapping[str, Any], now: Mapping[str, Any], *, was_finis
     return set(changed)
 
 
-def report_other_machine(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _report_other_machine(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     names = [name for name in now if saved.get(name, now[name]) != now[name]]
     if differences := [_described(name, saved[name], now[name]) for name in names]:
         logger.info(

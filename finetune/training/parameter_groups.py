@@ -20,7 +20,7 @@ def parameter_groups(model: Model, settings: TrainingSettings) -> list[dict[str,
     body: nn.Module = model.upstream
     if isinstance(body, Upstream) and body.has_own_head:
         body = body.transformer.base_model
-    pretrained = (getattr(module, "pretrained_parameters", tuple)() for module in model._heads())
+    pretrained = (head.pretrained_parameters() for head in model._heads() if hasattr(head, "pretrained_parameters"))
     in_body = {*body.parameters(), *(weight for weights in pretrained for weight in weights)}
     rates: Rates = {
         weight: ("upstream", settings.lr) if weight in in_body else ("head", settings.head_lr)

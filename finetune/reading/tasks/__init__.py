@@ -39,8 +39,7 @@ READERS: dict[str, type[Reader]] = {
 def recognised_task(sample: Sample) -> str:
     """The task that the training data points to."""
     reasons = claims(sample)
-    if "ranking" in reasons:  # graded relevances are also fractions, and candidates are also running text
-        reasons = {"ranking": reasons["ranking"]}
+    reasons = {name: reason for name, reason in reasons.items() if READERS[name].has_precedence} or reasons
     if len(reasons) > 1:
         readings = " or ".join(f"{name} ({reason})" for name, reason in reasons.items())
         raise FinetuneError(f"{sample.data.name} could be for {readings}. Choose with --task.")

@@ -38,6 +38,8 @@ class Reader(ABC):
     """What the `text` of its `split_key` is."""
 
     has_classes: ClassVar[bool] = False
+    has_precedence: ClassVar[bool] = False
+    """Whether its claim on a file outweighs those of others."""
 
     @classmethod
     def recognise(cls, sample: Sample) -> str | None:

@@ -42,6 +42,7 @@ class RankingReader(Reader):
 
     name = "ranking"
     kept_apart = "queries"
+    has_precedence = True  # graded relevances are also fractions, and candidates are also running text
 
     @classmethod
     def recognise(cls, sample: Sample) -> str | None:
