@@ -35,13 +35,16 @@ def register_task(name: str, task: Any = None) -> Any:
     return _register("task", name, task)
 
 
-def name_for(kind: Kind, given: Any) -> Any:
-    """Options are text, so an object that a script passes in a name's place is registered."""
+def name_for(kind: Kind, given: Any, prefix: str = "") -> Any:
+    """Options are text, so an object that a script passes in a name's place is registered.
+
+    `prefix` keeps those of several heads apart, which may be two lambdas or two of one class.
+    """
     if given is None or isinstance(given, str):
         return given
     if isinstance(given, list | tuple):
-        return [name_for(kind, each) for each in given]
-    name = task_name(given) if kind == "task" else getattr(given, "__name__", type(given).__name__)
+        return [name_for(kind, each, prefix) for each in given]
+    name = task_name(given) if kind == "task" else prefix + getattr(given, "__name__", type(given).__name__)
     _registered[kind][name] = given
     return name
 

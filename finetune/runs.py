@@ -75,7 +75,7 @@ def resumed_settings(place: str, options: Mapping[str, Any]) -> RunSettings:
     return RunSettings.of(command | located | {"resume": True} | dict(options))
 
 
-def _by_name(options: Mapping[str, Any]) -> dict[str, Any]:
+def _by_name(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """With a file or a name for each object, as a command would have."""
     named = dict(options)
     for role in ("train", "dev", "test"):
@@ -83,9 +83,11 @@ def _by_name(options: Mapping[str, Any]) -> dict[str, Any]:
             named[role] = file_of(named[role], role)
     for kind in typing.get_args(plugins.Kind):
         if kind in named:
-            named[kind] = plugins.name_for(kind, named[kind])
+            named[kind] = plugins.name_for(kind, named[kind], prefix)
     if isinstance(heads := named.get("heads"), Mapping):
-        named["heads"] = {name: _by_name(each) if isinstance(each, Mapping) else each for name, each in heads.items()}
+        named["heads"] = {
+            name: _by_name(each, f"{name}.") if isinstance(each, Mapping) else each for name, each in heads.items()
+        }
     return named
 
 

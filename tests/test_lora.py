@@ -121,6 +121,23 @@ def test_a_base_model_that_changed_or_moved_is_named(options, tmp_path):
         finetune.load(run)
 
 
+def test_a_hub_model_is_read_at_the_revision_that_was_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--someone--tiny"
+    (repository / "refs").mkdir(parents=True)
+
+    def publish(commit, seed):
+        tiny.save_pretrained(repository / "snapshots" / commit, seed=seed)
+        (repository / "refs/main").write_text(commit)
+
+    publish("a" * 40, seed=0)
+    upstream = finetune.Upstream("someone/tiny").add_lora(2)
+    upstream.save(tmp_path / "saved")
+    publish("b" * 40, seed=1)
+    assert all(".lora_" in name for name in load_file(tmp_path / "saved/adapter.safetensors"))
+    assert_identical(tiny.weights(finetune.Upstream.load(tmp_path / "saved")), tiny.weights(upstream))
+
+
 @pytest.mark.parametrize("again_with_lora", [False, True])
 def test_a_lora_run_serves_as_a_model(again_with_lora, options, tmp_path):
     first = finetune.train(output=tmp_path / "first", **options).output

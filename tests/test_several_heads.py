@@ -11,6 +11,7 @@ from test_every_task import steps, without_head_dropout
 
 import finetune
 import heads
+from finetune import plugins
 from finetune.cli import main
 
 TAGS = ["O", "B-animal", "I-animal", "B-colour"]
@@ -127,6 +128,14 @@ def test_accumulation_does_not_change_a_run_from_a_config_file(config, tmp_path,
 def test_bad_heads_are_refused(changes, message, config):
     with pytest.raises(finetune.FinetuneError, match=message):
         finetune.train(model="model", output="run", **changes)
+
+
+def test_each_head_keeps_the_evaluator_that_it_was_given(config, monkeypatch):
+    monkeypatch.setitem(plugins._registered, "evaluator", {})
+    files = {"train": "topics.csv", "dev": "topics.csv"}
+    given = {"a": files | {"evaluator": lambda _, __: 1}, "b": files | {"evaluator": lambda _, __: 2}}
+    scores = finetune.train(model="model", heads=given, output="run", max_steps=1).scores
+    assert (scores["a/score"], scores["b/score"]) == (1, 2)
 
 
 def test_data_must_go_by_the_heads_names(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
 
 from finetune.errors import FinetuneError
@@ -30,7 +31,7 @@ class Origin(NamedTuple):
 def trace(model: Any) -> tuple[Origin, set[str]]:
     """Where `model` came from, and the names of its weights that cannot be had from there."""
     weights, name = weights_of(model), model.name_or_path or None
-    revision = None if name is None or Path(name).exists() else getattr(model.config, "_commit_hash", None)
+    revision = None if name is None or Path(name).exists() else _cached_revision(name)
     kept: dict[str, Tensor] = {}
     try:
         if name is not None:
@@ -66,6 +67,14 @@ def weights_of(model: Any) -> dict[str, Tensor]:
     """Parameters and saved buffers. A tied weight comes once."""
     names = {each: name for name, each in reversed(model.state_dict(keep_vars=True).items())}
     return {name: each for each, name in reversed(names.items())}
+
+
+def _cached_revision(name: str) -> str | None:
+    """The hub's cache keeps each commit's files in a folder named after it."""
+    try:
+        return Path(str(transformers.utils.cached_file(name, "config.json", local_files_only=True))).parent.name or None
+    except (OSError, ValueError):
+        return None
 
 
 def _of_adapter(name: str | None) -> dict[str, int]:
