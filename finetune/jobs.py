@@ -19,6 +19,7 @@ from finetune.tasks import choose_task
 from finetune.tasks.encoding_cache import encoded
 from finetune.tasks.own import use_own_head
 from finetune.tasks.retraining import keep_earlier_head
+from finetune.tasks.stock import check_stock_head, check_stock_options
 from finetune.tracking.logs import holding_back_notices
 from finetune.training.runtime import choose_device
 
@@ -35,7 +36,10 @@ class Job:
     def __init__(self, settings: RunSettings) -> None:
         self.evaluator = resolved(settings.evaluator)
         data = Input(settings.train, settings)
-        self.task = choose_task(settings, data)
+        # --stock-head is a promise about the export, which is checked here for all tasks alike.
+        self.task = choose_task(dataclasses.replace(settings, stock_head=False), data)
+        if settings.stock_head:
+            check_stock_options(settings, self.task)
         self.settings = dataclasses.replace(settings, task=settings.task or self.task.name)
         reader = self.task.reader()
         self._training = training = read_training_data(reader, data)
@@ -46,6 +50,12 @@ class Job:
         self._rows, held = (training.rows, []) if dev_sets else _hold_out(reader, training.rows, settings)
         self.dev_data = (_by_name(dev_sets) if dev_sets else list(held)) or None
         self.test_rows = list(test_sets[0].rows) if test_sets else None
+        self._sizes = {
+            "train": len(self._rows),
+            "dev": sum(len(each.rows) for each in dev_sets),
+            "held_out": len(held),
+            "test": len(self.test_rows or ()),
+        }
 
     def build(self, name: str, checkpoint: Path | None) -> Model:
         """`name` is the head's among several."""
@@ -57,13 +67,18 @@ class Job:
             if settings.head is not None:
                 use_own_head(model, settings.head)
             keep_earlier_head(model, settings, name, checkpoint)
+            if settings.stock_head:
+                check_stock_head(model)
         if self.test_rows is not None:
             with holding_back_notices():
                 self.task(model).encode(self.test_rows)  # a fault in the test file must not wait for the end
         return model
 
     def train_data(self, model: Model) -> Any:
-        return encoded(self.task(model), self._rows) if isinstance(self._rows, StoredRows) else self._rows
+        data = encoded(self.task(model), self._rows) if isinstance(self._rows, StoredRows) else self._rows
+        # For the model card. Only now, since the metadata is part of the key under which encoded rows are cached.
+        model.metadata["rows"] = self._sizes
+        return data
 
 
 def _by_name(sets: list[Reading]) -> Rows | dict[str, Rows]:

@@ -37,6 +37,8 @@ class ClassificationHead(PooledHead):
         class_weights: Sequence[float] | Mapping[Label, float] | None = None,
         label_smoothing: float = 0.0,
         inputs: int = 1,
+        activation: str = "tanh",
+        bias: bool = True,
     ) -> None:
         index = LabelIndex(labels)
         super().__init__(
@@ -47,6 +49,8 @@ class ClassificationHead(PooledHead):
             body_size=body_size,
             dropout=dropout,
             inputs=inputs,
+            activation=activation,
+            bias=bias,
         )
         self._index, self.labels = index, index.labels
         self.class_weights = self._listed_weights(class_weights)

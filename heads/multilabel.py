@@ -36,6 +36,8 @@ class MultilabelHead(PooledHead):
         body_size: int = 256,
         dropout: float = 0.1,
         inputs: int = 1,
+        activation: str = "tanh",
+        bias: bool = True,
     ) -> None:
         index = LabelIndex(labels)
         super().__init__(
@@ -46,6 +48,8 @@ class MultilabelHead(PooledHead):
             body_size=body_size,
             dropout=dropout,
             inputs=inputs,
+            activation=activation,
+            bias=bias,
         )
         self._index, self.labels = index, index.labels
         self._config["labels"] = self.labels
@@ -56,8 +60,8 @@ class MultilabelHead(PooledHead):
         if priors is not None:
             if len(priors) != len(self.labels) or not all(0 <= prior <= 1 for prior in priors):
                 raise ValueError(f"priors needs a number from 0 to 1 for each of the {len(self.labels)} labels.")
-            with torch.no_grad():
-                self.classifier.bias.copy_(torch.as_tensor(priors, dtype=torch.float32).logit(eps=1e-4))
+            if bias:
+                self.classifier.bias.detach().copy_(torch.as_tensor(priors, dtype=torch.float32).logit(eps=1e-4))
 
     def forward(self, features: Batch) -> tuple[Tensor | None, Tensor]:
         logits, targets = self.logits(features), self.targets(features)

@@ -15,6 +15,7 @@ from heads.layout import Features, Layout, packed_states
 from heads.pooling import Pooling
 
 BODIES = ("linear", "pooler", "feedforward", "lstm", "gru", "cnn")
+ACTIVATIONS = {"tanh": nn.Tanh, "gelu": nn.GELU, "relu": nn.ReLU}
 
 Batch = Features | Sequence[Features]  # several inputs may come as a list of features, one for each
 
@@ -25,14 +26,28 @@ class PooledHead(Head):
     An `lstm`, `gru` or `cnn` body runs over the tokens before pooling, a `feedforward` or `pooler` one after it.
     With `inputs` texts an example, their pooled vectors are concatenated. Where the features have `windowed`,
     an example's sequences are windows on one text, and are pooled into one vector.
+
+    The `pooler` body's `activation` and the output layer's `bias` serve to match transformers' own heads.
     """
 
     def __init__(
-        self, hidden_size: int, outputs: int, *, pooling: str, body: str, body_size: int, dropout: float, inputs: int
+        self,
+        hidden_size: int,
+        outputs: int,
+        *,
+        pooling: str,
+        body: str,
+        body_size: int,
+        dropout: float,
+        inputs: int,
+        activation: str = "tanh",
+        bias: bool = True,
     ) -> None:
         super().__init__()
         if body not in BODIES:
             raise ValueError(f"Unknown body {body!r}. Choose one of: {', '.join(BODIES)}.")
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"Unknown activation {activation!r}. Choose one of: {', '.join(ACTIVATIONS)}.")
         self._config: dict[str, Any] = {
             "hidden_size": hidden_size,
             "pooling": pooling,
@@ -41,6 +56,8 @@ class PooledHead(Head):
             "dropout": dropout,
             "inputs": inputs,
         }
+        # Only where they are in use, so that a subclass that lists its arguments need not know them.
+        self._config |= ({} if activation == "tanh" else {"activation": activation}) | ({} if bias else {"bias": False})
         self.body: RecurrentBody | ConvolutionalBody | None = None
         if body in ("lstm", "gru"):
             self.body = RecurrentBody(body, hidden_size, body_size)
@@ -51,14 +68,15 @@ class PooledHead(Head):
         self.dropout = nn.Dropout(dropout)
         self._pooled_size = width * inputs
         self.pooler = nn.Linear(self._pooled_size, self._pooled_size) if body == "pooler" else None
+        self.activation = ACTIVATIONS[activation]()
         self.dense = nn.Linear(self._pooled_size, body_size) if body == "feedforward" else None
-        self.classifier = nn.Linear(self._pooled_size if self.dense is None else body_size, outputs)
+        self.classifier = nn.Linear(self._pooled_size if self.dense is None else body_size, outputs, bias)
 
     def logits(self, features: Batch) -> Tensor:
         """`[examples, outputs]`, in fp32."""
         pooled = self.pooled(features)
         if self.pooler is not None:
-            pooled = self.pooler(pooled).tanh()
+            pooled = self.activation(self.pooler(pooled))
         if self.dense is not None:
             pooled = functional.gelu(self.dense(self.dropout(pooled)))
         return self.classifier(self.dropout(pooled)).float()

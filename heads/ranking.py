@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from heads.base import Head
 from heads.layout import IGNORED_LABEL, Features, find_labels
+from heads.pooled import ACTIVATIONS
 from heads.pooling import Pooling
 
 LOSSES = ("pointwise", "pairwise", "listwise")
-ACTIVATIONS = {"tanh": nn.Tanh, "gelu": nn.GELU, "relu": nn.ReLU}
 
 
 class RankingHead(Head):
@@ -40,6 +40,7 @@ class RankingHead(Head):
         activation: str | None = None,
         norm_eps: float | None = None,
         dropout: float = 0.1,
+        bias: bool = True,
     ) -> None:
         super().__init__()
         if loss not in LOSSES:
@@ -58,15 +59,16 @@ class RankingHead(Head):
             "activation": activation,
             "norm_eps": norm_eps,
             "dropout": dropout,
-        }
+        } | ({} if bias else {"bias": False})
         self.pooling = Pooling(pooling, hidden_size)
         self.dense = nn.Identity() if activation is None else nn.Linear(hidden_size, hidden_size)
         self.activation = nn.Identity() if activation is None else ACTIVATIONS[activation]()
         self.norm = nn.Identity() if norm_eps is None else nn.LayerNorm(hidden_size, norm_eps)
         self.dropout = nn.Dropout(dropout)
-        self.scorer = nn.Linear(hidden_size, 1)
+        self.scorer = nn.Linear(hidden_size, 1, bias)
         # The other losses see only differences, so this gradient would be rounding noise, which Adam amplifies.
-        self.scorer.bias.requires_grad_(loss == "pointwise")
+        if bias:
+            self.scorer.bias.requires_grad_(loss == "pointwise")
 
     def forward(self, features: Features) -> tuple[Tensor | None, Tensor]:
         hidden = self.norm(self.activation(self.dense(self.pooling(features))))

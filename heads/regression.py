@@ -17,7 +17,7 @@ class RegressionHead(PooledHead):
 
     `targets` holds the training targets. Their mean and standard deviation are saved with the weights,
     and let one learning rate suit every scale. With `compares_pair`, an example's two `inputs` are read apart, and the
-    value is a straight line through the cosine of their pooled states.
+    value is a straight line through the cosine of their pooled states. Without a `bias` no mean is added either.
     """
 
     accepts_packed = True
@@ -34,15 +34,25 @@ class RegressionHead(PooledHead):
         body_size: int = 256,
         dropout: float = 0.1,
         inputs: int = 1,
+        activation: str = "tanh",
+        bias: bool = True,
         compares_pair: bool = False,
     ) -> None:
         super().__init__(
-            hidden_size, 1, pooling=pooling, body=body, body_size=body_size, dropout=dropout, inputs=inputs
+            hidden_size,
+            1,
+            pooling=pooling,
+            body=body,
+            body_size=body_size,
+            dropout=dropout,
+            inputs=inputs,
+            activation=activation,
+            bias=bias,
         )
         values = torch.as_tensor([-1, 1] if targets is None else targets, dtype=torch.float64)
         if not values.isfinite().all() or len(values.unique()) < 2:
             raise ValueError("targets must hold the training targets: finite numbers that are not all the same.")
-        self.register_buffer("mean", values.mean())
+        self.register_buffer("mean", values.mean() if bias else values.new_zeros(()))
         self.register_buffer("scale", values.std(correction=0))
         self._config["compares_pair"] = compares_pair
         if compares_pair:

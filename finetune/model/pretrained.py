@@ -15,6 +15,7 @@ import transformers
 from safetensors.torch import load_file
 
 from finetune.errors import FinetuneError
+from finetune.model import exported
 from finetune.model.folders import ADAPTER_WEIGHTS, known_parts, storage_errors
 from heads import storage
 
@@ -44,9 +45,17 @@ def quiet_transformers(hide_progress: bool = True) -> Iterator[None]:
             settings.enable_progress_bar()
 
 
+def read_config(name: str) -> Any:
+    exported.refuse_adapter(Path(name))
+    with _loading("model", name):
+        config = exported.body_config(Path(name))
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False) if config is None else config
+
+
 def load_tokenizer(name: str) -> Any:
     with _loading("tokenizer", name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = exported.body_config(Path(name))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
         raise FinetuneError(f"{name} has no tokenizer files. Save the tokenizer there, or pass tokenizer=.")
     return tokenizer
@@ -54,11 +63,11 @@ def load_tokenizer(name: str) -> Any:
 
 def load_base_model(name: str) -> Any:
     """The model without a task head; of a T5, the encoder alone."""
-    with _loading("model", name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        has_encoder_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        factory = transformers.AutoModelForTextEncoding if has_encoder_class else transformers.AutoModel
-    return _load(factory, name, trust_remote_code=False)
+    return _load(getattr(transformers, auto_class_of_body(read_config(name))), name, trust_remote_code=False)
+
+
+def auto_class_of_body(config: Any) -> str:
+    return "AutoModelForTextEncoding" if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING else "AutoModel"
 
 
 def load_language_model(name: str, task: str) -> Any:
@@ -78,8 +87,7 @@ def load_language_model(name: str, task: str) -> Any:
 
 
 def architecture_of(name: str) -> Literal["encoder", "decoder", "encoder-decoder"]:
-    with _loading("model", name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = read_config(name)
     if config.is_encoder_decoder:
         return "encoder-decoder"
     return "decoder" if is_decoder_kind(config) else "encoder"
@@ -155,20 +163,29 @@ def _read(factory: Any, name: str, **options: Any) -> tuple[Any, dict[str, Any]]
         saved = storage.verified_config(folder) if (folder / ADAPTER_WEIGHTS).exists() else {}
     if "lora" not in saved:
         with _loading("model", name):
-            return factory.from_pretrained(name, output_loading_info=True, **options)
+            if (body := exported.hidden_body(folder)) is None:
+                return factory.from_pretrained(name, output_loading_info=True, **options)
+        return _filled(factory, name, *body, options)
     from finetune.model.adapted import merged  # it reads its base model through this module
 
     whole = merged(folder, saved_class(folder, saved["transformer_class"], known_parts(())), saved["lora"])
-    config = options.pop("config", None) or whole.config
+    model, report = _filled(factory, name, whole.config, whole.state_dict(), options)
+    if whole.can_generate() and model.can_generate():
+        model.generation_config = whole.generation_config
+    return model, report
+
+
+def _filled(
+    factory: Any, name: str, config: Any, weights: Mapping[str, torch.Tensor], options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    config = options.pop("config", None) or config
     cls = factory._model_mapping[type(config)] if hasattr(factory, "_model_mapping") else factory
     options.pop("trust_remote_code", None)
     with _loading("model", name):
         model, report = cls.from_pretrained(
-            None, config=config, state_dict=whole.state_dict(), output_loading_info=True, **options
+            None, config=config, state_dict=weights, output_loading_info=True, **options
         )
     model.name_or_path = name
-    if whole.can_generate() and model.can_generate():
-        model.generation_config = whole.generation_config
     return model, report
 
 

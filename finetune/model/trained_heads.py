@@ -14,11 +14,12 @@ import transformers
 from torch import nn
 
 from finetune.model.folders import EXPORTED_HEAD, MODEL_DESCRIPTION, module_folders, storage_errors
-from finetune.model.pretrained import quiet_transformers
+from finetune.model.pretrained import quiet_transformers, read_config
 from finetune.model.upstream import Upstream
 from heads import storage
 from heads.base import Head
-from heads.ranking import ACTIVATIONS, RankingHead
+from heads.pooled import ACTIVATIONS
+from heads.ranking import RankingHead
 
 logger = logging.getLogger("finetune")
 
@@ -84,7 +85,7 @@ def reranker_head(name: str, upstream: Upstream) -> RankingHead | None:
     if (saved := saved_head(name, RankingHead)) is not None or module_folders(Path(name)):
         return saved
     with quiet_transformers():
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = read_config(name)
         if not any(each.endswith("ForSequenceClassification") for each in config.architectures or ()):
             return None
         if config.num_labels != 1 or config.is_encoder_decoder:

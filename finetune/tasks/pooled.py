@@ -11,10 +11,12 @@ from finetune.data.batching import MicroBatch
 from finetune.errors import FinetuneError
 from finetune.model.collation import sequences_of
 from finetune.model.sequential import Model
+from finetune.model.stock_heads import pretrained_pooler
 from finetune.model.upstream import Upstream
 from finetune.settings import RunSettings
 from finetune.tasks.base import FileTask, texts_of
 from finetune.tasks.pooled_windows import in_windows
+from finetune.tasks.stock import required_wiring
 from finetune.training.defaults import Rules
 from heads.pooled import PooledHead
 
@@ -49,12 +51,17 @@ class PooledTask(FileTask):
         if settings.window_overlap is not None and not settings.windows:
             raise FinetuneError("--window-overlap has no effect without --windows. Give both, or neither.")
         upstream = Upstream(settings.model, max_length=settings.max_length)
-        has_pooler = upstream.transformer.config.model_type == "bert" and upstream.transformer.pooler is not None
+        pooler = pretrained_pooler(upstream)
+        has_pooler = pooler is not None
         body = settings.body or ("pooler" if has_pooler and prefers_pooler and not settings.pooling else "linear")
         pooling = settings.pooling or ("last" if upstream.is_causal else "first" if body == "pooler" else "mean")
+        if settings.stock_head:
+            wiring = required_wiring(settings, upstream)
+            pooling, body = wiring.pooling, wiring.body
+            head_options |= {"activation": wiring.activation or "tanh", "bias": wiring.has_bias}
         head = cls.head_class(upstream.hidden_size, pooling=pooling, body=body, **head_options)
-        if has_pooler and head.pooler is not None:
-            head.pooler.load_state_dict(upstream.transformer.pooler.dense.state_dict())
+        if pooler is not None and head.pooler is not None:
+            head.pooler.load_state_dict(pooler.state_dict())
         model = Model(upstream, head)
         if settings.windows:
             model.metadata["windows"] = {"overlap": settings.window_overlap}

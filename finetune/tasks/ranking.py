@@ -16,12 +16,14 @@ from finetune.data.batching import MicroBatch
 from finetune.errors import FinetuneError
 from finetune.model.collation import to_device
 from finetune.model.sequential import Model
-from finetune.model.trained_heads import reranker_head
+from finetune.model.stock_heads import pretrained_pooler, stock_weights
+from finetune.model.trained_heads import rebuilt, reranker_head
 from finetune.model.upstream import Upstream
 from finetune.reading.storage import Rows
 from finetune.reading.tasks.ranking import relevance
 from finetune.settings import RunSettings
 from finetune.tasks.base import FileTask, texts_of
+from finetune.tasks.stock import required_wiring
 from finetune.training.defaults import Rules
 from finetune.training.scoring import Pairs
 from heads.layout import find_labels
@@ -74,6 +76,8 @@ class Ranking(FileTask):
             max_relevance=max(max(row["labels"]) for row in rows),
             **({"pooling": settings.pooling} if settings.pooling else {}),
         )
+        if settings.stock_head:
+            _keep_to_stock(model, settings)
         logger.info("The loss is %s, on up to %d candidates of a query in each epoch.", loss, settings.group_size)
         if uniform and loss != "pointwise":
             logger.info("%d queries have equal relevances throughout, from which that loss learns nothing.", uniform)
@@ -150,6 +154,20 @@ class Ranking(FileTask):
             features = self.model.upstream.collate([{"inputs": [whole["inputs"][i] for i in places]}])
             scores[places] = self.model(to_device(features, device))[1].cpu().numpy()
         return scores
+
+
+def _keep_to_stock(model: Model, settings: RunSettings) -> None:
+    wiring = required_wiring(settings, model.upstream)
+    shape = {"pooling": wiring.pooling, "activation": wiring.activation, "norm_eps": None, "bias": wiring.has_bias}
+    config = model.head.get_config() | shape
+    if model.metadata.get("kept_head") and stock_weights(model) is not None:
+        model[-1] = rebuilt(model.head, RankingHead, config)
+        return
+    if model.metadata.pop("kept_head", False):
+        logger.info("That head is not the stock one, so with --stock-head a fresh one trains after all.")
+    model[-1] = RankingHead(**config)
+    if (pooler := pretrained_pooler(model.upstream)) is not None:
+        model.head.dense.load_state_dict(pooler.state_dict())
 
 
 def _sample(labels: Sequence[float], size: int, generator: random.Random) -> list[int]:

@@ -45,7 +45,13 @@ class Regression(PooledTask):
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         targets = np.fromiter((row["label"] for row in rows), float)
         model = cls.assemble(settings, targets=targets)
-        if "text_pair" in rows[0] and not (settings.windows or settings.body or settings.pooling):
+        if model.head.classifier.bias is None and abs(targets.mean()) > _FAR_FROM_STANDARD * targets.std():
+            raise FinetuneError(
+                f"--stock-head: a decoder's own head has no bias, and could not learn targets that all lie near "
+                f"{targets.mean():g}. Subtract that from them, or leave --stock-head out."
+            )
+        is_asked = settings.windows or settings.body or settings.pooling or settings.stock_head
+        if "text_pair" in rows[0] and not is_asked:
             _compare_pairs(model, rows, targets)
         # Dropout changes the size of the states that layer norms pass on, so values learnt with it are off without it.
         for module in model.upstream.modules():

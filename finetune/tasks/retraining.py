@@ -19,7 +19,8 @@ from heads.pooled import PooledHead
 
 logger = logging.getLogger("finetune")
 
-_SHAPE = ("pooling", "body", "body_size", "crf", "inputs", "compares_pair")
+_SHAPE = ("pooling", "body", "body_size", "crf", "inputs", "compares_pair", "activation", "bias")
+_UNLESS_SAVED = {"activation": "tanh", "bias": True}
 _BY_LABEL = ("classifier.weight", "classifier.bias", "crf.start", "crf.end", "crf.step")
 _SHOWN = 10
 
@@ -37,7 +38,8 @@ def keep_earlier_head(model: Model, settings: RunSettings, name: str, checkpoint
     # Files give a head two inputs only where it compares the texts of a pair.
     has_pairs = len(model.metadata["columns"].get("text", ())) == 2
     is_same_input = earlier.get("inputs", 1) == 1 or (earlier.get("compares_pair") and has_pairs)
-    shape = {key: earlier[key] for key in _SHAPE if key in earlier and earlier[key] != config.get(key)}
+    before, now = _UNLESS_SAVED | earlier, _UNLESS_SAVED | config
+    shape = {key: before[key] for key in _SHAPE if key in before and before[key] != now.get(key)}
     if shape and (is_asked or not is_same_input):
         if checkpoint is None:
             logger.info("The head of %s has another %s, so a fresh one trains.", settings.model, " and ".join(shape))
@@ -64,7 +66,10 @@ def _take_weights(head: Any, saved: Mapping[str, Tensor], earlier: Mapping[str, 
             weight.copy_(saved[name])
     if isinstance(head, RegressionHead):  # the same predictions, in the new targets' standard units
         head.classifier.weight.mul_(saved["scale"] / head.scale)
-        head.classifier.bias.copy_((saved["mean"] - head.mean + saved["scale"] * head.classifier.bias) / head.scale)
+        if (bias := head.classifier.bias) is None:
+            head.mean.copy_(saved["mean"])
+        else:
+            bias.copy_((saved["mean"] - head.mean + saved["scale"] * bias) / head.scale)
         logger.info("Keeping the head of %s.", source)
         return
     added, gone = [label for label in now if label not in before], [label for label in before if label not in now]

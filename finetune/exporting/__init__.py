@@ -1,0 +1,5 @@
+"""Writing a folder that others load without this toolkit."""
+
+from finetune.exporting.exporter import export
+
+__all__ = ["export"]

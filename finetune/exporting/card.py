@@ -1,0 +1,77 @@
+"""The model card, README.md."""
+
+from __future__ import annotations
+
+import html
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from finetune.exporting.facts import Facts
+from finetune.exporting.kind import Kind
+
+_SHOWN_LABELS = 200
+_MARKUP = re.compile(r"[\\`*\[\]|~$#{}@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
+
+
+def model_card(kind: Kind, facts: Facts, notes: Sequence[str], as_adapter: bool, difference: float) -> str:
+    task, family = getattr(kind.task, "name", None), kind.upstream.transformer.config.model_type
+    front = {
+        "library_name": "peft" if as_adapter and kind.library == "transformers" else kind.library,
+        "pipeline_tag": kind.pipeline_tag,
+        "base_model": facts.hub_base,
+        "tags": ["finetune", *([task] if task else [])],
+    }
+    if facts.hub_base:
+        base = f"[{_text(facts.hub_base)}](https://huggingface.co/{facts.hub_base})"
+    else:
+        base = f"a local {_text(family)} model" + (f", {_text(facts.local_base)}" if facts.local_base else "")
+    form = "" if kind.upstream._adapter is None else "Its LoRA adapter is merged into the weights."
+    code = f'folder = "path/to/this/folder"\n\n{kind.loading(as_adapter)}\n\n{kind.usage()}'
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---"]),
+        f"# A {_text(family)} model" + (f" for {task}" if task else ""),
+        f"Fine-tuned from {base}. {'This is its LoRA adapter alone, in the format of peft.' if as_adapter else form}",
+        "## Use",
+        f"```python\n{code}\n```",
+        "\n".join(f"- {note}" for note in notes),
+        f"On export it was loaded again, and its outputs on probe texts were within {difference:.0e} of the toolkit's.",
+        *_section("Labels", _labels(kind.labels())),
+        *_section("Data", _table(("Role", "Files", "Rows"), facts.data)),
+        *_section("Scores", _scores(facts)),
+        *_section("Settings", _table(("Setting", "Value"), facts.settings.items())),
+    ]
+    return "\n\n".join(part.strip() for part in parts if part) + "\n"
+
+
+def _section(title: str, content: str) -> list[str]:
+    return [f"## {title}", content] if content else []
+
+
+def _labels(labels: Sequence[str]) -> str:
+    more = f"\n\nThe config lists {len(labels) - _SHOWN_LABELS} more." if len(labels) > _SHOWN_LABELS else ""
+    return _table(("Id", "Label"), enumerate(labels[:_SHOWN_LABELS])) + more
+
+
+def _scores(facts: Facts) -> str:
+    names = dict.fromkeys(name for scores in facts.scores.values() for name in scores)
+    rows = [(name, *(scores.get(name) for scores in facts.scores.values())) for name in names]
+    table = _table(("Score", *facts.scores), rows)
+    caution = " Where dev scores chose the model, they flatter it." if "dev" in facts.scores else ""
+    return f"At step {facts.step}.{caution}\n\n{table}" if table and facts.step is not None else table
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [" | ".join(map(_cell, row)) for row in rows]
+    return "\n".join(f"| {line} |" for line in (" | ".join(header), " | ".join(["---"] * len(header)), *lines) if lines)
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else _text(str(value))
+
+
+def _text(value: str) -> str:
+    """So that it shows as it is, on one line."""
+    printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in value)
+    return html.escape(_MARKUP.sub(r"\\\g<0>", printable), quote=False)

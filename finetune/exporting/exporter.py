@@ -1,0 +1,177 @@
+"""`finetune export`: choose the kind, write it aside, compare it, and put it in place."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.data.randomness import keeping_random_state
+from finetune.errors import FinetuneError, brief
+from finetune.exporting.adapters import adapter_notes, check_adapter
+from finetune.exporting.answers import Answers
+from finetune.exporting.card import model_card
+from finetune.exporting.comparison import Mismatch, compare
+from finetune.exporting.destination import check_destination, writing
+from finetune.exporting.embeddings import Embeddings
+from finetune.exporting.facts import Facts, gather_facts
+from finetune.exporting.generators import Generators
+from finetune.exporting.kind import Kind, Outputs
+from finetune.exporting.networks import MODELLING_FILE, Coded, Stock
+from finetune.exporting.sequences import Sequences
+from finetune.exporting.tags import Tags
+from finetune.exporting.whole import Whole
+from finetune.model.folders import EXPORTED_HEAD
+from finetune.model.multi_head import MultiHeadModel, one_branch
+from finetune.model.pretrained import quiet_transformers
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from finetune.predictor import _refuse_run_without_model
+from finetune.tasks import TASKS
+from finetune.tasks.base import Task
+from finetune.tracking.logs import holding_back_notices, run_log
+from heads import EmptyHeads
+
+logger = logging.getLogger("finetune")
+
+_KINDS: dict[str, type[Kind]] = {
+    **dict.fromkeys(("classification", "multilabel", "regression", "ranking"), Sequences),
+    **dict.fromkeys(("causal-lm", "seq2seq"), Generators),
+    "tagging": Tags,
+    "qa": Answers,
+    "similarity": Embeddings,
+}
+_USE_AS_SAVED = "Use the saved model with finetune.load."
+
+
+def export(
+    folder: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    adapter: bool = False,
+    overwrite: bool = False,
+    head_name: str | None = None,
+    parts: Iterable[Any] = (),
+) -> Path:
+    """Write a run's best model, or a saved one, as a folder that loads without this toolkit. Returns that folder.
+
+    LoRA is merged, or with `adapter` written alone for peft. `parts` and `head_name` are as for `load`.
+    Nothing is written unless the folder, loaded again, gives our outputs.
+    """
+    source, target = Path(folder), Path(output)
+    with run_log(), keeping_random_state(torch.device("cpu")):
+        check_destination(target, overwrite)
+        _refuse_run_without_model(source)
+        whole = Model.load(source, parts)
+        model = one_branch(whole, head_name)
+        task = _known_task(model)
+        _check_lora(model.upstream, target, adapter)
+        facts = gather_facts(
+            source, model, head_name or (whole.head_names[0] if isinstance(whole, MultiHeadModel) else None)
+        )
+        with torch.no_grad(), quiet_transformers(), holding_back_notices():
+            kind, difference = _export(model, task, facts, target, adapter)
+        logger.info("Exported to %s. Loaded again, it gives our outputs to within %.0e.", target, difference)
+        logger.info("To load it:\n\nfolder = %r\n%s\n", str(target), kind.loading(adapter).replace("\n\n", "\n"))
+        logger.info("%s goes on from there to a function `predict`.", target / "README.md")
+        for note in _notes(kind, adapter):
+            logger.info("%s", note)
+        if isinstance(kind.network, Coded):
+            logger.info("For an export that needs no code, train with --stock-head.")
+    return target
+
+
+def _export(model: Model, task: Task, facts: Facts, target: Path, as_adapter: bool) -> tuple[Kind, float]:
+    kind_class, lora = _KINDS.get(getattr(task, "name", ""), Whole), model.upstream._adapter
+    if lora is not None:
+        lora.widen()
+    model.upstream.choose_path(fast=False)  # saving must not meet our attention or layers
+    kind = kind_class(model, task, True)
+    ours = _our_outputs(kind)
+    if lora is not None and not as_adapter:
+        lora.merge()
+    try:
+        try:
+            return kind, _write(kind, ours, facts, target, as_adapter)
+        except Mismatch:
+            if not (isinstance(kind.network, Stock) and kind.network.head):
+                raise
+        # A stock class can have the same layers as our head and still use them otherwise.
+        kind = kind_class(model, task, False)
+        return kind, _write(kind, ours, facts, target, as_adapter)
+    except Mismatch as mismatch:
+        if own := _own_classes(model):
+            remedy = f"Your {own} computes something that the export does not know. {_USE_AS_SAVED}"
+        else:
+            remedy = "Leave --adapter out." if as_adapter else _USE_AS_SAVED
+        raise FinetuneError(f"The export failed its check, and nothing was written: {mismatch}. {remedy}") from mismatch
+
+
+def _write(kind: Kind, ours: Outputs, facts: Facts, target: Path, as_adapter: bool) -> float:
+    with writing(target) as aside:
+        kind.write(aside, as_adapter)
+        if not isinstance(kind.head, EmptyHeads):
+            (aside / EXPORTED_HEAD).mkdir()
+            kind.head.save(str(aside / EXPORTED_HEAD))
+        difference = compare(kind, ours, aside, as_adapter)
+        card = model_card(kind, facts, _notes(kind, as_adapter), as_adapter, difference)
+        (aside / "README.md").write_text(card, encoding="utf-8")
+    return difference
+
+
+def _known_task(model: Model) -> Task:
+    """By the head's class and not the task's name, since a plugin's task may have a head that we know."""
+    upstream = model.upstream
+    if len(model) != 2 or not isinstance(upstream, Upstream) or not upstream.collates_natively:
+        modules = ", ".join(type(module).__name__ for module in model)
+        raise FinetuneError(f"Only a plain Upstream right under a head can be exported, not {modules}. {_USE_AS_SAVED}")
+    if upstream.tokenizer is None:
+        raise FinetuneError(
+            "This model was saved without a tokenizer, which an export needs. Give Upstream tokenizer=."
+        )
+    kind = next((each for each in TASKS.values() if each.fits(model)), Task)
+    if kind is Task and not isinstance(model.head, EmptyHeads):
+        raise FinetuneError(
+            f"The head {type(model.head).__name__} is your own, and its function is not one that can be exported. "
+            f"Make it a subclass of a built-in head that keeps its outputs. Or: {_USE_AS_SAVED}"
+        )
+    return kind(model)
+
+
+def _check_lora(upstream: Upstream, target: Path, as_adapter: bool) -> None:
+    lora = upstream._adapter
+    if as_adapter:
+        check_adapter(lora)
+    if lora is not None and lora.origin.name is not None and Path(lora.origin.name) == target.resolve():
+        raise FinetuneError(f"{target} is the base model of this run's adapter, which needs it. Give another folder.")
+
+
+def _our_outputs(kind: Kind) -> Outputs:
+    try:
+        return kind.ours()
+    except Exception as error:
+        if not (own := _own_classes(kind.model)):
+            raise
+        raise FinetuneError(f"Your {own} does not run on plain texts ({brief(error)}). {_USE_AS_SAVED}") from error
+
+
+def _own_classes(model: Model) -> str:
+    classes = (type(module) for module in model)
+    return " and ".join(
+        each.__name__ for each in classes if not each.__module__.startswith(("heads.", "finetune.model."))
+    )
+
+
+def _notes(kind: Kind, as_adapter: bool) -> list[str]:
+    notes = kind.notes()
+    if isinstance(kind.network, Coded):
+        notes.insert(
+            0, f"It needs `trust_remote_code=True`: no stock class has this head, so `{MODELLING_FILE.name}` does."
+        )
+    if kind.model.metadata.get("task", "") not in ("", *TASKS):
+        notes.append("The task was a plugin. The export gives its head's outputs, without its encoding and decoding.")
+    return notes + (adapter_notes(kind.upstream._adapter) if as_adapter else [])

@@ -1,0 +1,140 @@
+"""The heads of transformers' own classes, and which of ours compute the same function."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from finetune.model.pretrained import quiet_transformers
+from finetune.model.sequential import Model
+from finetune.model.upstream import Upstream
+from heads import RankingHead, RegressionHead, SpanHead, TaggingHead
+from heads.pooled import PooledHead
+
+FOR_SEQUENCES = "AutoModelForSequenceClassification"
+FOR_TOKENS = "AutoModelForTokenClassification"
+FOR_ANSWERS = "AutoModelForQuestionAnswering"
+
+# These classify by the first token, through a dense layer with this activation.
+_ACTIVATIONS = dict.fromkeys(("albert", "bert", "camembert", "mpnet", "roberta", "xlm-roberta"), "tanh")
+_ACTIVATIONS |= {"distilbert": "relu", "electra": "gelu", "deberta": "gelu", "deberta-v2": "gelu"}
+FAMILIES = ", ".join(sorted(_ACTIVATIONS))
+
+
+class Wiring(NamedTuple):
+    """Of a stock sequence classifier."""
+
+    pooling: str
+    activation: str | None  # after the dense layer, if there is one
+    has_bias: bool
+
+    @property
+    def body(self) -> str:
+        return "linear" if self.activation is None else "pooler"
+
+
+class Layers(NamedTuple):
+    """What one of our heads does after any pooling. A regression's output is in the targets' own units."""
+
+    output: dict[str, Tensor]
+    dense: dict[str, Tensor] | None = None
+    activation: str | None = None
+
+
+def layers_of(head: Any) -> Layers:
+    name = "scorer" if isinstance(head, RankingHead) else "qa_outputs" if isinstance(head, SpanHead) else "classifier"
+    layer = getattr(head, name)
+    weight = layer.weight.detach()
+    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
+    if isinstance(head, RegressionHead):
+        weight, bias = (weight.double() * head.scale).float(), (head.mean + head.scale * bias.double()).float()
+    output, config = {"weight": weight, "bias": bias}, head.get_config()
+    if isinstance(head, RankingHead) and config["activation"] is not None:
+        return Layers(output, head.dense.state_dict(), config["activation"])
+    if isinstance(head, PooledHead) and head.pooler is not None:
+        return Layers(output, head.pooler.state_dict(), config.get("activation", "tanh"))
+    if isinstance(head, PooledHead) and head.dense is not None:
+        return Layers(output, head.dense.state_dict(), "gelu")
+    return Layers(output)
+
+
+def auto_class_for(head: Any) -> str:
+    return FOR_TOKENS if isinstance(head, TaggingHead) else FOR_ANSWERS if isinstance(head, SpanHead) else FOR_SEQUENCES
+
+
+def sequence_wiring(upstream: Upstream) -> Wiring | None:
+    """None for a family that has no such class, or one of a kind that our heads do not match."""
+    config, layers = upstream.transformer.config, _stock_layers(upstream, FOR_SEQUENCES, 1)
+    if len(layers) == 2 and config.model_type in _ACTIVATIONS:
+        activation = _ACTIVATIONS[config.model_type]
+        is_usual = getattr(config, "pooler_hidden_act", activation) == activation
+        return Wiring("first", activation, True) if is_usual else None
+    if list(layers) == ["score"] and upstream.is_causal and distinct_pad_token(upstream.tokenizer) is not None:
+        return Wiring("last", None, layers["score"].bias is not None)
+    return None
+
+
+def stock_weights(model: Model) -> dict[str, Tensor] | None:
+    """The head's weights under the names of the stock class, if that then computes the same function."""
+    head, auto_class = model.head, auto_class_for(model.head)
+    config, ours = head.get_config(), layers_of(head)
+    has_more = config.get("body") in ("lstm", "gru", "cnn") or config.get("crf") or config.get("norm_eps") is not None
+    if has_more or config.get("inputs", 1) != 1 or "windows" in model.metadata:
+        return None
+    if auto_class == FOR_SEQUENCES:
+        wiring = sequence_wiring(model.upstream)
+        if wiring is None or (wiring.pooling, wiring.activation) != (head.pooling.mode, ours.activation):
+            return None
+    states = [each for each in (ours.dense, ours.output) if each is not None]
+    layers = _stock_layers(model.upstream, auto_class, len(ours.output["weight"]))
+    if len(layers) != len(states):
+        return None
+    weights = {}
+    for (name, layer), state in zip(layers.items(), states, strict=True):
+        if layer.weight.shape != state["weight"].shape or (layer.bias is None and state["bias"].any()):
+            return None
+        weights |= {f"{name}.{key}": state[key] for key in layer.state_dict()}
+    return weights
+
+
+def pretrained_pooler(upstream: Upstream) -> nn.Linear | None:
+    """BERT's, which was pretrained, and is a part of its stock head."""
+    body = upstream.transformer
+    return body.pooler.dense if body.config.model_type == "bert" and body.pooler is not None else None
+
+
+def distinct_pad_token(tokenizer: Any) -> str | None:
+    """A decoder's classifier reads the last token that is not padding, so no input may end in this one."""
+    endings = {tokenizer(*texts)["input_ids"][-1] for texts in (["a"], ["a", "a"])} - {tokenizer.unk_token_id}
+    candidates = (tokenizer.pad_token, tokenizer.eos_token, *tokenizer.all_special_tokens)
+    return next((each for each in candidates if each and tokenizer.convert_tokens_to_ids(each) not in endings), None)
+
+
+def plain_config(transformer: Any, **changes: Any) -> Any:
+    """A copy without our attention, the place that it was read from, and what an earlier head left in it."""
+    dropped = ("_name_or_path", "architectures", "auto_map", "id2label", "label2id", "problem_type")
+    dropped += ("decoding", "sentence_transformers")
+    values = {name: value for name, value in transformer.config.to_dict().items() if name not in dropped}
+    return type(transformer.config).from_dict(values | changes)
+
+
+def stock_class(transformer: Any, auto_class: str) -> Any:
+    return getattr(transformers, auto_class)._model_mapping.get(type(transformer.config), None)
+
+
+def _stock_layers(upstream: Upstream, auto_class: str, outputs: int) -> dict[str, Any]:
+    """The layers of the stock class's head in their order, without weights. Empty unless all are linear."""
+    body = upstream.transformer
+    if (cls := stock_class(body, auto_class)) is None:
+        return {}
+    with quiet_transformers(), torch.device("meta"):
+        stock = cls(plain_config(body, id2label={row: str(row) for row in range(outputs)}))
+    if type(stock.base_model) is not type(body):
+        return {}
+    pooler = getattr(stock.base_model, "pooler", None) if auto_class == FOR_SEQUENCES else None
+    in_body = set(stock.base_model.modules()) - set(() if pooler is None else pooler.modules())
+    layers = {name: each for name, each in stock.named_modules() if each not in in_body and each._parameters}
+    return layers if all(isinstance(layer, nn.Linear) for layer in layers.values()) else {}
