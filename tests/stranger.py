@@ -1,6 +1,8 @@
 """Runs the code of each export's model card, in a process that cannot import the toolkit."""
 
+import gc
 import json
+import os
 import re
 import sys
 import traceback
@@ -29,6 +31,7 @@ def predictions(folder, inputs):
 
 
 if __name__ == "__main__":
+    gc.disable()  # collecting, here and on exit, would cost seconds
     sys.meta_path.insert(0, Refusing)
     results = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
@@ -38,3 +41,4 @@ if __name__ == "__main__":
             results[name] = {"error": traceback.format_exc()}
     assert not sys.modules.keys() & set(OURS)
     Path(sys.argv[2]).write_text(json.dumps(results))
+    os._exit(0)

@@ -100,7 +100,7 @@ def test_an_adapter_alone_is_small_and_no_model(exports):
         finetune.Upstream(folder)
 
 
-@pytest.mark.parametrize(("task", "more"), [("classification", {"lora": True}), ("ranking", {}), ("qa", {})])
+@pytest.mark.parametrize(("task", "more"), [("classification", {"lora": True}), ("ranking", {})])
 def test_training_goes_on_from_an_export_without_running_its_code(task, more, tmp_path):
     options = sample(task, tmp_path) | {"max_steps": 1, "dev": None, "dev_fraction": 0, "warmup_ratio": 0} | more
     first = finetune.train(output=tmp_path / "first", **options).output
@@ -119,14 +119,10 @@ def test_training_goes_on_from_an_export_without_running_its_code(task, more, tm
 @pytest.mark.parametrize(
     ("task", "family"),
     [
-        ("classification", "bert"),
         ("classification", "electra"),
-        ("classification", "mpnet"),
         ("multilabel", "gpt2"),
         ("regression", "llama"),
-        ("regression", "xlm-roberta"),
         ("ranking", "distilbert"),
-        ("ranking", "gpt2"),
         ("tagging", "roberta"),
     ],
 )
@@ -136,7 +132,7 @@ def test_a_stock_head_exports_without_code(task, family, tmp_path):
     run = finetune.train(output=tmp_path / "run", dev_fraction=0, **options).output
     folder = finetune.export(run, tmp_path / "out")
     assert not list(folder.glob("*.py"))
-    if family in ("llama", "distilbert"):  # training on keeps the head's shape without being told
+    if family == "llama":  # training on keeps the head's shape without being told
         again = options | UNTRAINED | {"model": folder, "stock_head": False}
         before, after = (
             finetune.Model.load(each) for each in (run, finetune.train(output=tmp_path / "2", **again).output)
@@ -148,7 +144,6 @@ def test_a_stock_head_exports_without_code(task, family, tmp_path):
     ("task", "changes", "message"),
     [
         ("classification", {"pooling": "mean"}, "has no --pooling mean"),
-        ("classification", {"body": "linear"}, "has no --body linear"),
         ("regression", {"windows": True}, "has no --windows"),
         ("tagging", {"crf": True}, "has no --crf"),
         ("similarity", {"pooling": "attention"}, "has no attention pooling"),

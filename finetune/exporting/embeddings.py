@@ -35,8 +35,10 @@ class Embeddings(Kind):
 
     @cached_property
     def network(self) -> Network:
-        if self.head.pooling.mode == "attention":
-            return Coded(self.upstream, "AutoModel", head=self.head.pooling.state_dict())
+        pooling, upstream = self.head.pooling, self.upstream
+        has_decoder = upstream._paths.body is not upstream.transformer  # which sentence-transformers would run too
+        if pooling.mode == "attention" or has_decoder:
+            return Coded(upstream, "AutoModel", {"head": {"pooling": pooling.mode}}, pooling.state_dict())
         return Stock(self.upstream, auto_class_of_body(self.upstream.transformer.config))
 
     def tokenizer_settings(self) -> dict[str, Any]:
@@ -46,7 +48,7 @@ class Embeddings(Kind):
     def write(self, folder: Path, as_adapter: bool) -> None:
         if as_adapter and isinstance(self.network, Coded):
             raise FinetuneError(
-                "sentence-transformers cannot load attention pooling with an adapter. Leave --adapter out."
+                "sentence-transformers cannot load both an adapter and the code that this model needs. Leave --adapter out."
             )
         super().write(folder, as_adapter)
         modules = [

@@ -75,7 +75,7 @@ def export(
         )
         with torch.no_grad(), quiet_transformers(), holding_back_notices():
             kind, difference = _export(model, task, facts, target, adapter)
-        logger.info("Exported to %s. Loaded again, it gives our outputs to within %.0e.", target, difference)
+        logger.info("Exported to %s. Loaded again, its outputs differ from ours by %.2g at most.", target, difference)
         logger.info("To load it:\n\nfolder = %r\n%s\n", str(target), kind.loading(adapter).replace("\n\n", "\n"))
         logger.info("%s goes on from there to a function `predict`.", target / "README.md")
         for note in _notes(kind, adapter):
@@ -174,4 +174,6 @@ def _notes(kind: Kind, as_adapter: bool) -> list[str]:
         )
     if kind.model.metadata.get("task", "") not in ("", *TASKS):
         notes.append("The task was a plugin. The export gives its head's outputs, without its encoding and decoding.")
+    if as_adapter and kind.network.head:
+        notes.append("Load it as shown. Given only the folder, a pipeline or an Auto class does not rebuild the head.")
     return notes + (adapter_notes(kind.upstream._adapter) if as_adapter else [])

@@ -41,7 +41,9 @@ class Kind(ABC):
     def network(self) -> Network:
         auto_class, settings = auto_class_for(self.head), self.settings()
         if self._may_be_stock and (weights := stock_weights(self.model)) is not None:
-            return Stock(self.upstream, auto_class, {"pad_token_id": self.tokenizer.pad_token_id} | settings, weights)
+            if self.upstream.is_causal:  # its classifier finds the last token by the padding
+                settings["pad_token_id"] = self.tokenizer.pad_token_id
+            return Stock(self.upstream, auto_class, settings, weights)
         shape, weights = self.coded_head()
         return Coded(self.upstream, auto_class, settings | shape, weights)
 

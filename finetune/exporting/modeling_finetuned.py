@@ -175,10 +175,10 @@ class FinetunedForQuestionAnswering(FinetunedPreTrainedModel):
 
 
 class FinetunedModel(FinetunedPreTrainedModel):
-    """Token states, weighted so that their mean is the attention pooling."""
+    """The encoder's token states. For attention pooling they are weighted, so that their mean is its result."""
 
     def build(self, width: int, head: dict[str, Any]) -> None:
-        self.query = nn.Parameter(torch.zeros(width))
+        self.query = nn.Parameter(torch.zeros(width)) if head["pooling"] == "attention" else None
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None, **_: Any) -> Any:
         states, is_real = self.states(input_ids, attention_mask, token_type_ids), attention_mask.bool()[..., None]

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import transformers
 
 from finetune.errors import FinetuneError
 from finetune.exporting.kind import Kind, Loaded, Outputs
@@ -82,8 +81,7 @@ class Whole(Kind):
             model = model.get_encoder()
         for text in self.texts(with_long=False):
             output = model(**loaded["tokenizer"](text, truncation=True, return_tensors="pt"))
-            is_answer = isinstance(output, transformers.utils.ModelOutput) and "start_logits" in output
-            found.append((output.start_logits, output.end_logits) if is_answer else output[0])
+            found.append((output.start_logits, output.end_logits) if "start_logits" in output else output[0])
         return {"outputs": _joined(found)}
 
 
