@@ -70,6 +70,8 @@ def test_a_process_without_the_toolkit_gets_our_predictions(exports, tmp_path, s
             assert len(list(folder.rglob("*.py"))) == needs_code
             assert ("trust_remote_code" in (folder / "README.md").read_text()) == needs_code
 
+    assert {bool(answer) for answer in results["qa"]["predictions"]} == {True, False}
+
     # A pipeline passes no words, so the modelling file has to find them.
     words = zip(export_cases.WORDS, results["crf"]["predictions"], strict=True)
     by_piece = [
@@ -91,6 +93,13 @@ def test_an_export_holds_the_upstream(name, exports):
     case, folder = exports[name]
     weights = tiny.weights(finetune.Upstream(folder).transformer)
     torch.testing.assert_close(weights, tiny.weights(case.model.upstream.transformer.base_model), rtol=0, atol=0)
+
+
+def test_tokens_start_and_end_as_in_training(exports):
+    case, folder = exports["byte tagger"]
+    assert transformers.AutoTokenizer.from_pretrained(folder)("dog") == case.model.upstream.tokenizer(" dog")
+    ends = transformers.GenerationConfig.from_pretrained(exports["chat"][1]).eos_token_id
+    assert ends == [tiny.VOCABULARY.index(token) for token in ("[MASK]", "[SEP]")]
 
 
 def test_an_adapter_alone_is_small_and_no_model(exports):
@@ -119,11 +128,10 @@ def test_training_goes_on_from_an_export_without_running_its_code(task, more, tm
 @pytest.mark.parametrize(
     ("task", "family"),
     [
-        ("classification", "electra"),
         ("multilabel", "gpt2"),
         ("regression", "llama"),
         ("ranking", "distilbert"),
-        ("tagging", "roberta"),
+        ("classification", "roberta"),
     ],
 )
 def test_a_stock_head_exports_without_code(task, family, tmp_path):
@@ -147,7 +155,7 @@ def test_a_stock_head_exports_without_code(task, family, tmp_path):
         ("regression", {"windows": True}, "has no --windows"),
         ("tagging", {"crf": True}, "has no --crf"),
         ("similarity", {"pooling": "attention"}, "has no attention pooling"),
-        ("ranking", {"model": "t5"}, "classifier for t5"),
+        ("multilabel", {"model": "t5"}, "classifier for t5"),
         ("qa", {"model": "t5"}, "no AutoModelForQuestionAnswering with a head like ours"),
     ],
 )

@@ -78,7 +78,7 @@ class Answers(Kind):
     def notes(self) -> list[str]:
         notes = [
             "transformers 5 has no pipeline for question answering; `predict` finds the answer. It leaves a question "
-            f"whole, whereas the toolkit may cut one that fills more than half of the {self.upstream.max_length} tokens."
+            f"whole, whereas the toolkit may cut one that fills over half of the {self.upstream.max_length} tokens."
         ]
         if self.head.abstains:
             notes.append(

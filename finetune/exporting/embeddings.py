@@ -48,7 +48,7 @@ class Embeddings(Kind):
     def write(self, folder: Path, as_adapter: bool) -> None:
         if as_adapter and isinstance(self.network, Coded):
             raise FinetuneError(
-                "sentence-transformers cannot load both an adapter and the code that this model needs. Leave --adapter out."
+                "sentence-transformers cannot load an adapter under this model's own code. Leave --adapter out."
             )
         super().write(folder, as_adapter)
         modules = [

@@ -90,7 +90,8 @@ class Sequences(Kind):
         if self._is_apart:
             notes.append(f"Give the pair uncut: the model reads its texts apart, and cuts each to {limit} tokens.")
         elif self._windows is not None:
-            notes.append(f"Give the input uncut: the model reads it in windows of {limit} tokens.")
+            unit = "pair" if self._takes_pairs else "single text"
+            notes.append(f"Give each {unit} uncut: the model reads it in windows of {limit} tokens.")
         else:
             notes.append(f"Pass `truncation=True`, to cut at {limit} tokens as in training.")
         if isinstance(self.head, MultilabelHead):

@@ -92,7 +92,7 @@ def stock_weights(model: Model) -> dict[str, Tensor] | None:
     layers = _stock_layers(model.upstream, auto_class, len(ours.output["weight"]))
     if len(layers) != len(states):
         return None
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for (name, layer), state in zip(layers.items(), states, strict=True):
         if layer.weight.shape != state["weight"].shape or (layer.bias is None and state["bias"].any()):
             return None
@@ -115,8 +115,8 @@ def distinct_pad_token(tokenizer: Any) -> str | None:
 
 def plain_config(transformer: Any, **changes: Any) -> Any:
     """A copy without our attention, the place that it was read from, and what an earlier head left in it."""
-    dropped = ("_name_or_path", "architectures", "auto_map", "id2label", "label2id", "problem_type")
-    dropped += ("decoding", "sentence_transformers")
+    dropped = {"_name_or_path", "architectures", "auto_map", "id2label", "label2id", "problem_type"}
+    dropped |= {"decoding", "sentence_transformers"}
     values = {name: value for name, value in transformer.config.to_dict().items() if name not in dropped}
     return type(transformer.config).from_dict(values | changes)
 

@@ -53,8 +53,8 @@ class PooledTask(FileTask):
         upstream = Upstream(settings.model, max_length=settings.max_length)
         pooler = pretrained_pooler(upstream)
         has_pooler = pooler is not None
-        body = settings.body or ("pooler" if has_pooler and prefers_pooler and not settings.pooling else "linear")
-        pooling = settings.pooling or ("last" if upstream.is_causal else "first" if body == "pooler" else "mean")
+        body: str = settings.body or ("pooler" if has_pooler and prefers_pooler and not settings.pooling else "linear")
+        pooling: str = settings.pooling or ("last" if upstream.is_causal else "first" if body == "pooler" else "mean")
         if settings.stock_head:
             wiring = required_wiring(settings, upstream)
             pooling, body = wiring.pooling, wiring.body
