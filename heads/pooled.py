@@ -68,7 +68,7 @@ class PooledHead(Head):
         self.dropout = nn.Dropout(dropout)
         self._pooled_size = width * inputs
         self.pooler = nn.Linear(self._pooled_size, self._pooled_size) if body == "pooler" else None
-        self.activation = ACTIVATIONS[activation]()
+        self._pooler_activation = ACTIVATIONS[activation]()
         self.dense = nn.Linear(self._pooled_size, body_size) if body == "feedforward" else None
         self.classifier = nn.Linear(self._pooled_size if self.dense is None else body_size, outputs, bias)
 
@@ -76,7 +76,7 @@ class PooledHead(Head):
         """`[examples, outputs]`, in fp32."""
         pooled = self.pooled(features)
         if self.pooler is not None:
-            pooled = self.activation(self.pooler(pooled))
+            pooled = self._pooler_activation(self.pooler(pooled))
         if self.dense is not None:
             pooled = functional.gelu(self.dense(self.dropout(pooled)))
         return self.classifier(self.dropout(pooled)).float()
