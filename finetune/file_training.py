@@ -25,6 +25,7 @@ from finetune.reading.inputs import absolute
 from finetune.result import Result
 from finetune.settings import RunSettings, TrainingSettings
 from finetune.tracking.console import format_scores
+from finetune.tracking.report_file import write_report
 from finetune.trainer import Caller, Trainer
 from finetune.training import sealed
 from finetune.training.checkpoints import Checkpoints
@@ -115,6 +116,7 @@ def _with_test_scores(result: Result, model: Model, jobs: Mapping[str, Job]) -> 
         scores |= {f"{name}/{key}" if name else key: value for key, value in found.items()}
     files = ", ".join(str(job.settings.test) for job in jobs.values())
     sealed.replace_json(result.output / TEST_SCORES, {"file": files, "step": result.best_step, "scores": scores})
+    write_report(result.output)
     return dataclasses.replace(result, test_scores=numbers_of(scores))
 
 

@@ -28,7 +28,7 @@ from finetune.predictor import Predictor
 from finetune.result import Result
 from finetune.settings import TrainingSettings
 from finetune.tasks.several import OneHead, SeveralHeads
-from finetune.tracking.choosing import tell_trackers, trackers
+from finetune.tracking.choosing import tell_trackers, trackers, want_samples
 from finetune.tracking.console import format_scores
 from finetune.tracking.logs import FILE_ONLY, run_log
 from finetune.training.assembly import Parts, assemble
@@ -151,7 +151,7 @@ class Trainer:
                 raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
             parts = self._parts(chosen, runtime)
             loop = assemble(parts, chosen, saved, store, runtime, interruption)
-            tell_trackers(parts.callbacks, loop.settings, self._caller.command)
+            tell_trackers(parts.callbacks, loop, self._caller.command)
             self._eval_batch_size = loop.settings.eval_batch_size or loop.settings.batch_size
             with interruption.listening():
                 store.begin(saved, loop.judge.selection.saved_folder, command=self._caller.command)
@@ -244,8 +244,7 @@ class Trainer:
     def _scorer_of(self, data: Any, run: Run, *how: Any, calibrates: bool = False) -> Scorer:
         if self._step is not None and self._scores_by_step and isinstance(self._heads, OneHead):
             return StepScorer(self._step, run, by_prefix(data), self._heads.batcher, self._heads.task, *how)
-        takes_samples = any(type(each).on_table is not Callback.on_table for each in run._callbacks)
-        return self._heads.scorer(data, *how, calibrates=calibrates, takes_samples=takes_samples)
+        return self._heads.scorer(data, *how, calibrates=calibrates, takes_samples=want_samples(run._callbacks))
 
     def _predictor(self, head_name: str | None = None) -> Predictor:
         return Predictor(self.model, batch_size=self._eval_batch_size, collate_fn=self._collate_fn, head_name=head_name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from evaluators import ClassificationEvaluator, Evaluator
 from finetune.data.batching import MicroBatch
@@ -13,8 +13,14 @@ from finetune.reading.storage import Rows
 from finetune.reading.tasks.label_names import label_names
 from finetune.settings import RunSettings
 from finetune.tasks.pooled import UNKNOWN_LABEL_REMEDY, PooledTask, ranked_details, unknown_labels
+from finetune.training.scored import Pairs
 from heads import ClassificationHead
 from heads.layout import IGNORED_LABEL
+
+
+class Guess(NamedTuple):
+    label: Any
+    probability: float
 
 
 class Classification(PooledTask):
@@ -47,14 +53,18 @@ class Classification(PooledTask):
     def default_evaluator(self) -> Evaluator:
         return ClassificationEvaluator()
 
-    def decoded_pairs(self, output: Any, batch: MicroBatch) -> list[tuple[Any, Any]]:
+    def decoded_pairs(self, output: Any, batch: MicroBatch) -> Pairs:
         head = self.model.head
         targets = head.targets(batch.features)
         ids = [IGNORED_LABEL] * batch.size if targets is None else targets.tolist()
         found = [[head.labels[i]] if i >= 0 else other for i, other in zip(ids, unknown_labels(batch), strict=True)]
         if not all(found):
             raise FinetuneError("Some rows to score have no label. Remove them, or give each a 'label'.")
-        return [(head.labels[i], label) for i, (label,) in zip(output.argmax(-1).tolist(), found, strict=True)]
+        likeliest = zip(output.argmax(-1).tolist(), output.float().softmax(-1).amax(-1).tolist(), strict=True)
+        return [(Guess(head.labels[i], chance), label) for (i, chance), (label,) in zip(likeliest, found, strict=True)]
+
+    def finish(self, pairs: Pairs) -> Pairs:
+        return [(guess.label, label) for guess, label in pairs]
 
     def predictions(
         self, output: Any, batch: MicroBatch, top_k: int | None = None, probabilities: bool = False, **options: Any

@@ -11,6 +11,7 @@ from finetune.errors import FinetuneError
 from finetune.model.multi_head import MultiHeadModel
 from finetune.model.sequential import Model
 from finetune.tasks import task_of
+from finetune.tasks.showing import example_picker
 from finetune.training.callbacks import Callback
 from finetune.training.defaults import Rules
 from finetune.training.joint_scoring import JointScorer
@@ -36,7 +37,7 @@ class OneHead:
         """`how` is the runtime, the batch size and any autocast."""
         parts = self._model, by_prefix(dev_data), self._evaluators, self.batcher, self.task
         scorer = DevScorer(*parts, *how, calibrates=calibrates)  # type: ignore[misc]
-        scorer.takes_samples = takes_samples
+        scorer.takes_samples, scorer.pick_examples = takes_samples, example_picker(self.task)
         return scorer
 
 

@@ -9,15 +9,17 @@ from finetune.errors import FinetuneError
 from finetune.settings import TrainingSettings
 from finetune.tracking.console import Console
 from finetune.tracking.metrics_file import MetricsFile, SpeedFile
+from finetune.tracking.report_file import ReportFile
 from finetune.tracking.tensorboard import TensorBoard
 from finetune.tracking.wandb import Wandb, WandbHistograms, attributes_of
 from finetune.training.callbacks import Callback
+from finetune.training.loop import Loop
 from finetune.training.ready_callbacks import GradientNorms
 from finetune.training.scoring import plain_scores
 
 
 def trackers(settings: TrainingSettings, wandb_config: Any) -> list[Callback]:
-    found = [Console(settings.patience, settings.progress_bar), MetricsFile(), SpeedFile()]
+    found = [Console(settings.patience, settings.progress_bar), MetricsFile(), SpeedFile(), ReportFile()]
     if settings.log_grad_norms is not None or settings.grad_norm_order != TrainingSettings.grad_norm_order:
         found.append(GradientNorms(float(settings.grad_norm_order), settings.log_grad_norms or 0))
     if settings.tensorboard:
@@ -32,9 +34,16 @@ def trackers(settings: TrainingSettings, wandb_config: Any) -> list[Callback]:
     return found
 
 
-def tell_trackers(callbacks: Sequence[Callback], settings: TrainingSettings, command: Mapping[str, Any] | None) -> None:
+def want_samples(callbacks: Sequence[Callback]) -> bool:
+    """The report has examples of its own."""
+    return any(type(each).on_table not in (Callback.on_table, ReportFile.on_table) for each in callbacks)
+
+
+def tell_trackers(callbacks: Sequence[Callback], loop: Loop, command: Mapping[str, Any] | None) -> None:
     """The options as the run has chosen them. A mirror's URL may hold a key."""
-    options = {**(command or {}), **settings.part(TrainingSettings), "mirror": None}
+    options = {**(command or {}), **loop.settings.part(TrainingSettings), "mirror": None}
     for callback in callbacks:
         if isinstance(callback, Wandb):
             callback.options = {name: value for name, value in options.items() if value is not None}
+        elif isinstance(callback, ReportFile):
+            callback.follow(loop, options)

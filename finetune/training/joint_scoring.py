@@ -24,6 +24,7 @@ class JointScorer(Scorer):
     def score(self, run: Run | None = None, should_stop: Callable[[], bool] = bool) -> Scores | None:
         scores = self._joined(lambda scorer: scorer.score(run, should_stop))
         self.samples = [{"head": name, **row} for name, scorer in self._scorers.items() for row in scorer.samples]
+        self.examples = [{"head": name, **each} for name, scorer in self._scorers.items() for each in scorer.examples]
         return scores
 
     def trial(self, batches: int) -> Scores | None:

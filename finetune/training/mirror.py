@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
 from finetune.errors import FinetuneError
+from finetune.run_files import LOG, METRICS, REPORT_DATA, SPEED
 from finetune.training.remote_files import RemoteFiles
 from finetune.training.sealed import MANIFEST, find_damage
 from heads.storage import checksum
@@ -20,7 +21,7 @@ from heads.storage import checksum
 logger = logging.getLogger("finetune")
 
 _RUN = "run.json"
-_RECORDS = ("metrics.jsonl", "log.out", "hyperparams.json")
+_RECORDS = (METRICS, SPEED, LOG, REPORT_DATA, "hyperparams.json")
 _POINTER = "best/pointer.json"
 _PROBE = ".finetune-probe"
 _SEALED_NAME = re.compile(r"step-(\d+)[\w-]*")

@@ -12,20 +12,25 @@ import filelock
 
 from finetune.errors import FinetuneError
 from finetune.model.folders import BEST_POINTER, MODEL_DESCRIPTION, MODULES, listed_folders, storage_errors
+from finetune.run_files import (
+    LOG,
+    METRICS,
+    REPORT,
+    REPORT_DATA,
+    RUN_DESCRIPTION,
+    SCORES,
+    SPEED,
+    TEST_SCORES,
+    is_own_report,
+)
 from finetune.training import sealed
 from heads.storage import FORMAT_VERSION, read_json
 
-RUN_DESCRIPTION = "run.json"
-METRICS = "metrics.jsonl"
-SPEED = "speed.jsonl"
-LOG = "log.out"
 HYPERPARAMETERS = "hyperparams.json"
 TENSORBOARD = "tensorboard"
-SCORES = "scores.json"
-TEST_SCORES = "test_scores.json"
 
 _LOCK = ".lock"
-_OWN_FILES = (MODULES, MODEL_DESCRIPTION, SCORES, TEST_SCORES, METRICS, SPEED, LOG, HYPERPARAMETERS)
+_OWN_FILES = (MODULES, MODEL_DESCRIPTION, SCORES, TEST_SCORES, METRICS, SPEED, LOG, HYPERPARAMETERS, REPORT_DATA)
 _OWN_PATTERNS = (
     "checkpoints/step-*",
     "checkpoints/set-aside-*",
@@ -111,6 +116,8 @@ class RunFolder:
                 sealed.remove(path)
         for path in (*copies, *(path for each in (*_OWN_PATTERNS, *_OWN_FILES) for path in self.path.glob(each))):
             sealed.remove(path)
+        if is_own_report(self.path / REPORT):
+            sealed.remove(self.path / REPORT)
         sealed.remove(self.path / RUN_DESCRIPTION)
 
     def model_entries(self) -> list[Path]:

@@ -20,13 +20,11 @@ from finetune.model.sequential import Model
 from finetune.training.callbacks import Run
 from finetune.training.inference import Decode, infer, plan_batches
 from finetune.training.runtime import Runtime
+from finetune.training.scored import Pairs, PickExamples, Scored, samples_of
 
 logger = logging.getLogger("finetune")
 
-_SAMPLES = 20
-
 Scores = dict[str, Any]
-Pairs = list[tuple[Any, Any]]  # a prediction and a reference for each example
 
 
 class Decoder(Protocol):
@@ -45,7 +43,7 @@ class Scorer(ABC):
     metric: str | None = None
     greater_is_better: bool | None = None
     samples: Sequence[Mapping[str, Any]] = ()  # of the latest predictions, on the main process
-    takes_samples = False
+    examples: Sequence[Mapping[str, Any]] = ()  # likewise, what each head's task picked from them
 
     @abstractmethod
     def score(self, run: Run | None = None, should_stop: Callable[[], bool] = bool) -> Scores | None:
@@ -66,6 +64,7 @@ class Scorer(ABC):
 class _DevSet(NamedTuple):
     items: list[Any]
     holds_batches: bool
+    rows: Sequence[Any] = ()  # before encoding
 
 
 class DevScorer(Scorer):
@@ -74,6 +73,9 @@ class DevScorer(Scorer):
     `data` and `evaluators` map the prefixes of their scores to dev sets and evaluators. The first of each decides,
     and with `calibrates` the first set also chooses the task's thresholds.
     """
+
+    takes_samples = False
+    pick_examples: PickExamples | None = None
 
     def __init__(
         self,
@@ -102,19 +104,20 @@ class DevScorer(Scorer):
         self._sets = {prefix: self._read(rows) for prefix, rows in data.items()}
 
     def score(self, run: Run | None = None, should_stop: Callable[[], bool] = bool) -> Scores | None:
-        return self._score_all(self._sets, should_stop, self._calibrates)
+        return self._score_all(self._sets, should_stop, is_trial=False)
 
     def trial(self, batches: int) -> Scores | None:
-        def part(items: list[Any], holds_batches: bool) -> _DevSet:
+        def part(dev_set: _DevSet) -> _DevSet:
+            items, holds_batches, _ = dev_set
             wanted = batches * (1 if holds_batches else self._batch_size)
             # Spread over the whole set, which may be sorted by label.
             return _DevSet(items[:: max(1, len(items) // wanted)], holds_batches)
 
-        return self._score_all({prefix: part(*each) for prefix, each in self._sets.items()}, bool, calibrates=False)
+        return self._score_all({prefix: part(each) for prefix, each in self._sets.items()}, bool, is_trial=True)
 
     def fingerprint(self) -> str:
         return "; ".join(
-            f"{prefix}{len(items)} rows, digest {digest(items)}" for prefix, (items, _) in self._sets.items()
+            f"{prefix}{len(items)} rows, digest {digest(items)}" for prefix, (items, *_) in self._sets.items()
         )
 
     def direction_of(self, metric: str | None) -> bool | None:
@@ -122,30 +125,29 @@ class DevScorer(Scorer):
 
     def _read(self, data: Any) -> _DevSet:
         seed_all(self._runtime.device, "dev")
-        items, holds_batches = read_all(data, "dev")
-        if not holds_batches:
-            items = self._batcher.varied(self._batcher.encode(items))
-            if not items:
-                raise FinetuneError("No dev row has anything to score. Check the rows and --max-length.")
-            report_truncation(count_truncated(items), len(items), "evaluation")
-        return _DevSet(items, holds_batches)
+        rows, holds_batches = read_all(data, "dev")
+        if holds_batches:
+            return _DevSet(rows, True)
+        if not (items := self._batcher.varied(self._batcher.encode(rows))):
+            raise FinetuneError("No dev row has anything to score. Check the rows and --max-length.")
+        report_truncation(count_truncated(items), len(items), "evaluation")
+        return _DevSet(items, False, rows)
 
-    def _score_all(
-        self, sets: Mapping[str, _DevSet], should_stop: Callable[[], bool], calibrates: bool
-    ) -> Scores | None:
+    def _score_all(self, sets: Mapping[str, _DevSet], should_stop: Callable[[], bool], is_trial: bool) -> Scores | None:
         scores: Scores = {}
         for number, (prefix, dev_set) in enumerate(sets.items()):
             if (inferred := self._infer(dev_set, should_stop)) is None:
                 return None
-            found = self._runtime.on_main(partial(self._evaluate, *inferred, calibrates and not number))
+            decides = not number and not is_trial
+            found = self._runtime.on_main(partial(self._evaluate, *inferred, self._calibrates and decides))
             scores |= {prefix + name: value for name, value in found.items()}
-            if self.takes_samples and not number and self._runtime.is_main:
-                self._take_samples(dev_set, inferred[1])
+            if decides and self._runtime.is_main:
+                self._look_at(dev_set, inferred[1])
         return scores
 
     def _infer(self, dev_set: _DevSet, should_stop: Callable[[], bool]) -> tuple[float | None, list[Any]] | None:
         """The mean loss, and in input order each example's pairs: one for each thing that the evaluators need."""
-        runtime, (items, holds_batches) = self._runtime, dev_set
+        runtime, (items, holds_batches, _) = self._runtime, dev_set
         size = 1 if holds_batches else self._batch_size
         plan = plan_batches(items, size, keep_order=holds_batches or self._batcher.couples_examples)
 
@@ -183,18 +185,18 @@ class DevScorer(Scorer):
         loss_only = all(needs != "outputs" and self._decoder.ignores_output(batch) for needs in self._decodes)
         return infer(self._model, batch, self._batcher, self._runtime.device, decode, loss_only)
 
-    def _take_samples(self, dev_set: _DevSet, records: list[Any]) -> None:
-        if "decoded" not in self._decodes or not records:
+    def _look_at(self, dev_set: _DevSet, records: list[Any]) -> None:
+        if "decoded" not in self._decodes or not records or not (self.takes_samples or self.pick_examples):
             return
-        pairs = [record[list(self._decodes).index("decoded")] for record in records]
-        # An example of several windows or candidates may give several records, and then none has one text.
-        examples = dev_set.items if not dev_set.holds_batches and len(dev_set.items) == len(pairs) else None
-        finished = self._decoder.finish(pairs)
-        self.samples = [
-            _texts_of(examples[place] if examples and len(finished) == len(pairs) else None)
-            | dict(zip(("prediction", "reference"), map(_plain, finished[place]), strict=True))
-            for place in range(0, len(finished), -(-len(finished) // _SAMPLES))
-        ]
+        place = list(self._decodes).index("decoded")
+        pairs = [record[place] for record in records]
+        scored = Scored(
+            dev_set.rows, () if dev_set.holds_batches else dev_set.items, pairs, self._decoder.finish(pairs)
+        )
+        if self.takes_samples:
+            self.samples = list(map(plain_scores, samples_of(scored)))
+        if self.pick_examples is not None:
+            self.examples = [picked] if (picked := self.pick_examples(scored)) else []
 
     def _evaluate(self, loss: float | None, records: list[Any], calibrates: bool) -> Scores:
         pairs: dict[str, Pairs] = {
@@ -235,11 +237,6 @@ def plain_scores(scores: Any) -> Scores:
 def numbers_of(scores: Mapping[str, Any]) -> dict[str, float]:
     """The scores without the details."""
     return {name: value for name, value in scores.items() if isinstance(value, int | float)}
-
-
-def _texts_of(example: Any) -> dict[str, str]:
-    fields = example if isinstance(example, Mapping) else {}
-    return {name: fields[name] for name in ("text", "text_pair") if isinstance(fields.get(name), str)}
 
 
 def _plain(value: Any) -> Any:

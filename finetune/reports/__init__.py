@@ -1,0 +1,42 @@
+"""A run's files as one HTML page that needs no network and no script. Imports no torch."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from finetune.errors import FinetuneError
+from finetune.reports.pages import comparison_page, run_page
+from finetune.reports.records import read_run
+from finetune.run_files import REPORT, is_own_report, replace_text
+
+__all__ = ["report"]
+
+_COMPARISON = "comparison.html"
+
+
+def report(*folders: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
+    """Write the report of a run, finished or not, or one that compares several runs. Returns its path.
+
+    That is `output`, or else `report.html` in the run's folder, or for several runs `comparison.html` here.
+    """
+    if not folders or not all(isinstance(folder, str | os.PathLike) for folder in folders):
+        raise FinetuneError("report takes the folder of a run, or several as separate arguments.")
+    try:
+        runs = [read_run(Path(folder)) for folder in folders]
+    except OSError as error:
+        raise FinetuneError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+    path = Path(output if output is not None else _COMPARISON if len(runs) > 1 else runs[0].folder / REPORT)
+    try:
+        if os.path.lexists(path) and not is_own_report(path):
+            raise FinetuneError(
+                f"{path} is not a report that finetune wrote, so it is left alone. "
+                "Give `finetune report` another file with --output (output=)."
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(path, comparison_page(runs) if len(runs) > 1 else run_page(runs[0]))
+    except OSError as error:
+        raise FinetuneError(
+            f"Cannot write {path}: {error.strerror}. Give `finetune report` another place with --output (output=)."
+        ) from None
+    return path

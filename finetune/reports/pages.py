@@ -1,0 +1,93 @@
+"""Fills the templates. Every value is escaped, and the page's policy allows nothing but its own style sheet."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import time
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from finetune.reports import comparison, facts, wording
+from finetune.reports.charts import COLOURS
+from finetune.reports.curves import comparison_charts, run_charts
+from finetune.reports.records import RunRecord
+from finetune.reports.scores import score_sets
+from finetune.run_files import REPORT_OPENING
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def run_page(run: RunRecord) -> str:
+    charts, other_charts = run_charts(run)
+    settings, default_settings = facts.chosen_settings(run)
+    return _render(
+        "run.html",
+        title=run.name,
+        run=run,
+        status=facts.status(run),
+        subtitle=facts.subtitle(run),
+        tiles=facts.tiles(run),
+        charts=charts,
+        other_charts=other_charts,
+        sides={"Dev": score_sets(run.scores), "Test": score_sets(run.test_scores)},
+        tag_colours=_tag_colours(run),
+        settings=settings,
+        default_settings=default_settings,
+        fact_groups=facts.fact_groups(run),
+    )
+
+
+def comparison_page(runs: Sequence[RunRecord]) -> str:
+    names = comparison.run_names(runs)
+    differences, shared_settings = comparison.setting_rows(runs)
+    return _render(
+        "comparison.html",
+        title=f"{len(runs)} runs compared",
+        names=names,
+        colours=COLOURS,
+        have_same_dev_data=comparison.have_same_dev_data(runs),
+        scores=comparison.score_rows(runs),
+        progress=comparison.progress_rows(runs),
+        charts=comparison_charts(runs, names),
+        classes=comparison.class_rows(runs),
+        differences=differences,
+        shared_settings=shared_settings,
+    )
+
+
+def _tag_colours(run: RunRecord) -> dict[str, int]:
+    items = (item for shown in run.examples if shown["kind"] in ("entities", "tags") for item in shown["items"])
+    pieces = (piece for item in items for side in ("expected", "predicted") for piece in item[side] or ())
+    labels = sorted({piece["label"] for piece in pieces if "label" in piece})
+    return {label: place % COLOURS for place, label in enumerate(labels)}
+
+
+def _render(template: str, **values: Any) -> str:
+    written = time.strftime("%Y-%m-%d %H:%M %Z")
+    return REPORT_OPENING + _environment().get_template(template).render(values, written=written)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    """Kept, since compiling the templates takes much longer than filling them."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    style = (_TEMPLATES / "style.css").read_text(encoding="utf-8")
+    environment.globals |= {
+        "style": style,
+        "style_hash": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+    }
+    environment.filters |= {"number": wording.number, "percent": wording.percent}
+    environment.tests["finite"] = wording.is_finite
+    return environment
