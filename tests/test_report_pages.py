@@ -112,7 +112,7 @@ def markup(place):
 
 
 def run_full_of_markup(folder):
-    label, metric = markup("label"), markup("metric").replace("/", "")
+    label, metric = markup("label_name"), markup("metric").replace("/", "")
     item = {"texts": [markup("text")], "expected": label, "predicted": [markup("guess")], "origin": markup("origin")}
     pieces = [{"text": markup("word")}, {"text": markup("entity"), "label": markup("tag"), "agrees": False}]
     kinds = {
@@ -157,6 +157,6 @@ def test_a_browser_displays_markup_and_does_not_run_it(tmp_path):
     assert [page["ran"] for page in seen] == [False, False, False, False, True]
     assert [page["elements"] > 0 for page in seen] == [False, False, False, True, True]
     assert seen[0]["styles"] == 1
-    places = "label text guess origin word entity tag generation prompt table cell detail setting"
+    places = "label_name text guess origin word entity tag generation prompt table cell detail setting"
     assert [place for place in places.split() if markup(place) not in seen[0]["text"]] == []
     assert runs[0].name in seen[2]["text"]

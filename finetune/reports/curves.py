@@ -31,7 +31,7 @@ def run_charts(run: RunRecord) -> tuple[list[Chart], list[Chart]]:
     norms = [Line("before clipping", run.series["grad_norm"], _TRAIN, True)] if "grad_norm" in run.series else []
     main = [
         chart("Loss", lines.pop("loss", [])[:COLOURS], marks),
-        chart(deciding, lines.pop(deciding, [])[:COLOURS], marks),
+        chart(f"Dev {deciding}", lines.pop(deciding, [])[:COLOURS], marks),
         chart("Learning rate", _rates(run), marks),
         chart("Gradient norm", norms, marks),
     ]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from finetune.reports import comparison, facts, wording
 from finetune.reports.charts import COLOURS
@@ -67,6 +68,11 @@ def _tag_colours(run: RunRecord) -> dict[str, int]:
     return {label: place % COLOURS for place, label in enumerate(labels)}
 
 
+def _breakable(name: str) -> Markup:
+    """Lets a long_label_like_this wrap between its words. `join` escapes them."""
+    return Markup("_<wbr>").join(name.split("_"))
+
+
 def _render(template: str, **values: Any) -> str:
     written = time.strftime("%Y-%m-%d %H:%M %Z")
     return REPORT_OPENING + _environment().get_template(template).render(values, written=written)
@@ -88,6 +94,6 @@ def _environment() -> jinja2.Environment:
         "style": style,
         "style_hash": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
     }
-    environment.filters |= {"number": wording.number, "percent": wording.percent}
+    environment.filters |= {"number": wording.number, "percent": wording.percent, "breakable": _breakable}
     environment.tests["finite"] = wording.is_finite
     return environment

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 ABSENT = "–"
-_LONGEST_ORIGIN = 80
+_LONGEST_ORIGIN = 120
 
 
 def is_number(value: Any) -> bool:
@@ -47,7 +47,7 @@ def file_name(path: Any) -> str:
 
 def origin_of(origin: Any, place: int) -> str:
     """Where to find a row: its file's name and line, or else its number."""
-    return clipped(file_name(origin), _LONGEST_ORIGIN) if isinstance(origin, str) else f"Row {place + 1}"
+    return file_name(origin)[-_LONGEST_ORIGIN:] if isinstance(origin, str) else f"Row {place + 1}"
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:

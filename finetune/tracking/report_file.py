@@ -51,9 +51,11 @@ class ReportFile(Callback):
         if run.is_main and self._loop is not None:
             with self._warning_once():
                 earlier = read_object(run.output / REPORT_DATA)
-                resumes = [step for step in earlier.get("resumes", ()) if step < run.step]  # later ones are undone
+                resumes = {step for step in earlier.get("resumes", ()) if step <= run.step}  # later ones are undone
+                if run.step and not self._loop.is_finished():
+                    resumes.add(run.step)
                 self._data = _facts(self._loop, self._options) | {
-                    "resumes": [*resumes, run.step] if run.step else [],
+                    "resumes": sorted(resumes),
                     "models": earlier.get("models", {}),
                 }
                 self._write(run)
@@ -83,7 +85,8 @@ class ReportFile(Callback):
         if self._data and loop is not None:
             error = sys.exception()
             if error is None or error is self._earlier_error:
-                self._data["ending"] = "stopped early" if run.step < run.total_steps else "finished"
+                is_early = (loop.judge.stops_early or loop.progress.was_ended) and run.step < run.total_steps
+                self._data["ending"] = "stopped early" if is_early else "finished"
             else:
                 self._data["ending"] = "paused" if isinstance(error, Paused) else "failed"
             with self._warning_once():
