@@ -16,6 +16,7 @@ COLOURS = 8
 
 _WIDTH, _HEIGHT = 520, 240
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 506, 22, 214
+_LETTER_WIDTH = 7.5
 _MOST_POINTS, _MOST_DOTS, _FEWEST_TO_SMOOTH = 220, 40, 30
 _SPIKE = 50  # times the median, beyond which a linear axis would hide the rest
 _LARGEST = 1e300  # differences of larger values overflow
@@ -197,7 +198,13 @@ def _rules(marks: Marks, x_of: Callable[[float], float]) -> list[Rule]:
     rules: dict[tuple[str, int], Rule] = {}
     for step, kind, label in wanted:
         x = x_of(step)
-        is_crowded = any(rule.label and abs(rule.x - x) < 84 for rule in rules.values())
         anchor = "end" if x > _RIGHT - 24 else "middle"
+        is_crowded = any(_overlap(Rule(x, kind, label, anchor), rule) for rule in rules.values() if rule.label)
         rules.setdefault((kind, round(x / 3)), Rule(x, kind, "" if is_crowded else label, anchor))
     return list(rules.values())
+
+
+def _overlap(first: Rule, second: Rule) -> bool:
+    widths = [len(rule.label) * _LETTER_WIDTH for rule in (first, second)]
+    middles = [rule.x - width / 2 * (rule.anchor == "end") for rule, width in zip((first, second), widths, strict=True)]
+    return abs(middles[0] - middles[1]) < sum(widths) / 2

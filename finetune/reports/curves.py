@@ -10,7 +10,7 @@ from finetune.reports.records import RunRecord, Series
 from finetune.reports.wording import spread
 
 _TRAIN, _DEV = 0, 1  # colours
-_MOST_RATES, _MOST_OTHERS = 4, 12
+_MOST_RATES, _MOST_OTHERS = 4, 24
 
 
 def run_charts(run: RunRecord) -> tuple[list[Chart], list[Chart]]:
@@ -67,6 +67,6 @@ def _rates(run: RunRecord) -> list[Line]:
     groups: dict[bytes, tuple[str, Series]] = {}
     for name in [name for name in run.series if name.startswith("lr/")] or run.series.keys() & {"lr"}:
         groups.setdefault(run.series[name].values.tobytes(), (name.removeprefix("lr/"), run.series[name]))
-    *others, last = list(groups.values()) or [None]
-    chosen = [*spread(others, _MOST_RATES - 1), last] if last else []
+    distinct = list(groups.values())
+    chosen = spread(distinct[:-1], _MOST_RATES - 1) + distinct[-1:]  # the last is the head's
     return [Line(name, series, colour + bool(colour)) for colour, (name, series) in enumerate(chosen)]

@@ -56,11 +56,10 @@ def _confident_mistakes(task: Task, scored: Scored) -> Shown:
 
 def _confident_label_mistakes(task: Task, scored: Scored) -> Shown:
     """By the label about which the model is most surely wrong."""
-    wrong = {
-        place: float(np.abs(chances - truth).max())
-        for place, (chances, (truth, _)) in enumerate(scored.decoded)
-        if set(scored.finished[place][0]) != set(scored.finished[place][1])
-    }
+    threshold, wrong = np.float64(task.model.head.threshold.item()), {}
+    for place, (chances, (truth, _)) in enumerate(scored.decoded):
+        if (missed := (chances.astype(np.float64) >= threshold) != truth).any():
+            wrong[place] = float(np.abs(chances - truth)[missed].max())
     return _worst("mistakes", wrong, task, scored)
 
 
