@@ -12,7 +12,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "module.json"
 WEIGHTS = "model.safetensors"
 

@@ -16,8 +16,9 @@ def expected(fixture):
     return json.loads((fixture / "expected.json").read_text())
 
 
-def assert_predicts(folder, records):
-    found = finetune.load(folder).predict([record["text"] for record in records])
+def assert_predicts(folder, wanted):
+    records = wanted["model"]
+    found = finetune.load(folder, head_name=wanted.get("head_name")).predict([record["text"] for record in records])
     assert [each["label"] for each in found] == [record["label"] for record in records]
     assert [each["score"] for each in found] == pytest.approx([record["score"] for record in records], abs=1e-3)
 
@@ -28,8 +29,9 @@ def test_there_is_a_fixture_for_the_present_format(tmp_path):
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-def test_a_saved_model_predicts_as_it_did(fixture):
-    assert_predicts(fixture / "model", expected(fixture)["model"])
+def test_a_saved_model_predicts_as_it_did(fixture, monkeypatch):
+    monkeypatch.chdir(fixture)  # an adapter's base model lies there
+    assert_predicts("model", expected(fixture))
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
@@ -39,4 +41,4 @@ def test_a_paused_run_ends_as_it_would_have(fixture, tmp_path, monkeypatch):
     finetune.resume("run")
     losses = [record["loss_train"] for record in tiny.metrics(tmp_path / "run") if "loss_train" in record]
     assert losses == pytest.approx(expected(fixture)["losses"], abs=1e-3)
-    assert_predicts("run", expected(fixture)["model"])
+    assert_predicts("run", expected(fixture))
