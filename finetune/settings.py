@@ -11,6 +11,7 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, Self
 
 from finetune import plugins
@@ -40,6 +41,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+@cache
+def type_hints(cls: type) -> Mapping[str, Any]:
+    """Cached, since each annotation is compiled from text and a run makes its settings many times."""
+    return typing.get_type_hints(cls)
+
+
 def value_type(annotation: Any) -> Any:
     """`X` for `X | None`."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
@@ -64,7 +71,7 @@ class Settings:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(cls)}
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self))
+        hints = type_hints(type(self))
         for each in dataclasses.fields(self):
             value, kind = getattr(self, each.name), value_type(hints[each.name])
             if value is None and kind is not hints[each.name]:
