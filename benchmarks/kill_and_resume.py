@@ -33,6 +33,8 @@ TICKETS = Path(__file__).parents[1] / "examples/data/tickets.csv"
 AIMS = ("checkpoints", "best", "anywhere")
 OPTIONS = "--epochs 3 --batch-size 4 --accumulation-steps 2 --lr 1e-3 --eval-steps 5 --metric loss --checkpoint-steps 3"
 
+Popen = Callable[..., "subprocess.Popen[bytes]"]
+
 
 def save_small_model(folder: Path) -> None:
     """A random BERT with dropout. Its large vocabulary makes a save last long enough to be hit."""
@@ -46,11 +48,11 @@ def save_small_model(folder: Path) -> None:
     transformers.BertModel(transformers.BertConfig(vocab_size=10_000, **sizes)).save_pretrained(folder)
 
 
-def start(model: Path, output: Path) -> subprocess.Popen[bytes]:
+def start(model: Path, output: Path, popen: Popen) -> subprocess.Popen[bytes]:
     paths = ["--model", str(model), "--train", str(TICKETS), "--output", str(output)]
     command = [sys.executable, "-m", "finetune", "train", *paths, *OPTIONS.split(), "--resume"]
     with output.with_suffix(".log").open("ab") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        return popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
 def finish(process: subprocess.Popen[bytes], output: Path) -> None:
@@ -109,10 +111,12 @@ def check_identical(output: Path, reference: Path) -> None:
         assert filecmp.cmp(found, expected, shallow=False), f"{found} differs from {expected}"
 
 
-def measure(kills: int, kills_per_run: int, seed: int, folder: Path) -> tuple[Counter[str], int]:
+def measure(
+    kills: int, kills_per_run: int, seed: int, folder: Path, popen: Popen = subprocess.Popen
+) -> tuple[Counter[str], int]:
     model, reference, draw = folder / "model", folder / "unbroken", random.Random(seed)
     save_small_model(model)
-    began, process = time.monotonic(), start(model, reference)
+    process, began = start(model, reference, popen), time.monotonic()
     while process.poll() is None and not (reference / "run.json").exists():
         time.sleep(0.01)
     start_up = time.monotonic() - began
@@ -124,13 +128,13 @@ def measure(kills: int, kills_per_run: int, seed: int, folder: Path) -> tuple[Co
         runs += 1
         output = folder / f"run{runs}"
         for _ in range(min(kills_per_run, kills - landed.total())):
-            place = kill(start(model, output), output, AIMS[landed.total() % len(AIMS)], draw, start_up)
+            place = kill(start(model, output, popen), output, AIMS[landed.total() % len(AIMS)], draw, start_up)
             if place is None:
                 break
             landed[place] += 1
             check_whole(output)
         else:
-            finish(start(model, output), output)
+            finish(start(model, output, popen), output)
         check_identical(output, reference)
         print(f"run {runs} is bit-identical; {landed.total()} kills so far", file=sys.stderr)
     return landed, runs

@@ -1,14 +1,17 @@
-"""Real commands under real launchers and signals."""
+"""Real commands under real launchers and signals. The slow start of a new interpreter is paid once for each kind."""
 
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 import tiny
@@ -16,6 +19,7 @@ import torch
 
 import finetune
 
+ROOT = Path(__file__).parents[1]
 FINETUNE = [sys.executable, "-m", "finetune"]
 LONG = 100_000  # steps, of which a test lets only a few be taken
 
@@ -29,10 +33,9 @@ def data(tmp_path_factory):
 def start():
     started = []
 
-    def start(*command, **options):
-        process = subprocess.Popen(
-            map(str, command), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
-        )
+    def start(*command, afresh=False, **options):
+        popen = partial(subprocess.Popen, text=True) if afresh else forked.Popen
+        process = popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
         started.append(process)
         return process
 
@@ -90,9 +93,18 @@ def test_sigterm_pauses_a_command_and_resume_ends_where_it_would_have(start, ber
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_a_killed_command_resumes_bit_identically(tmp_path):
+    """A few real SIGKILLs, by the benchmark that sends a hundred."""
+    measure = runpy.run_path(str(ROOT / "benchmarks/kill_and_resume.py"))["measure"]
+    landed, runs = measure(kills=3, kills_per_run=3, seed=0, folder=tmp_path, popen=forked.Popen)
+    assert landed.total() == 3
+    for name in ("0_Upstream/model.safetensors", "1_ClassificationHead/model.safetensors", "metrics.jsonl"):
+        assert (tmp_path / f"run{runs}" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+
+
 def test_our_launcher_passes_a_signal_on_and_its_workers_never_outlive_it(start, bert_folder, data, tmp_path):
     output = tmp_path / "run"
-    launcher = start(*FINETUNE, *train(bert_folder, data, output, LONG), "--patience", 0, "--processes", 2)
+    launcher = start(*FINETUNE, *train(bert_folder, data, output, LONG), "--patience", 0, "--processes", 2, afresh=True)
     wait_for_steps(launcher, output, 3)
     launcher.send_signal(signal.SIGUSR1)
     notices = launcher.communicate(timeout=200)[1]
@@ -146,9 +158,9 @@ def test_the_slurm_example_requeues_a_paused_job(start, bert_folder, data, tmp_p
     scontrol.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')
     scontrol.chmod(0o755)
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    script, output = Path(__file__).parents[1] / "examples/slurm_requeue.sh", tmp_path / "run"
+    script, output = ROOT / "examples/slurm_requeue.sh", tmp_path / "run"
     options = [*train(bert_folder, data, output, LONG)[1:], "--patience", 0]
-    job = start("bash", script, *options, env=os.environ | {"PATH": path, "SLURM_JOB_ID": "17"})
+    job = start("bash", script, *options, afresh=True, env=os.environ | {"PATH": path, "SLURM_JOB_ID": "17"})
     wait_for_steps(job, output, 3)
     job.send_signal(signal.SIGUSR1)
     job.communicate(timeout=200)
