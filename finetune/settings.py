@@ -71,7 +71,7 @@ class Settings:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(cls)}
 
     def __post_init__(self) -> None:
-        hints = type_hints(type(self))
+        hints = type_hints(type(self))  # type: ignore[arg-type]  # mypy takes a dataclass for unhashable
         for each in dataclasses.fields(self):
             value, kind = getattr(self, each.name), value_type(hints[each.name])
             if value is None and kind is not hints[each.name]:
