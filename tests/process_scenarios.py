@@ -1,9 +1,11 @@
 """Runs that must come out the same on one process and on two. As a program, it does them all and saves the results."""
 
+import gc
 import os
 import sys
 from pathlib import Path
 
+import classic_parts
 import pytest
 import test_every_task
 import tiny
@@ -243,6 +245,13 @@ def every_task(output):
             finetune.train(output=output / task, **options)
 
 
+def classic(output):
+    processes, evaluator = int(os.environ.get("WORLD_SIZE", 1)), classic_parts.Classic("loss")
+    options = {"evaluation_steps": 2, "per_gpu_train_batch_size": 4 // processes, "n_gpu": processes}
+    trainer = classic_parts.trained(output, dev_evaluator=evaluator, **options)
+    return {"evaluations": len(evaluator.calls), "bias": trainer.down_layer.bias.tolist()}
+
+
 def saved_by_all(output):
     tiny.classifier(seed=rank()).save(output)
 
@@ -263,6 +272,8 @@ ALIKE = [
 ]
 
 if __name__ == "__main__":
+    gc.freeze()  # these two for speed, as in conftest.py
+    os.fsync = lambda descriptor: None
     folder = Path(sys.argv[1])
     scenarios = [
         every_task,
@@ -273,6 +284,7 @@ if __name__ == "__main__":
         with_dropout,
         resumed_with_dropout,
         left_paused,
+        classic,
         saved_by_all,
     ]
     results = {scenario.__name__: scenario(folder / scenario.__name__) for scenario in scenarios}

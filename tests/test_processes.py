@@ -1,5 +1,6 @@
 """Two real processes under torchrun against one."""
 
+import json
 import subprocess
 import sys
 
@@ -112,6 +113,12 @@ def test_every_task_trains_and_scores_on_two_processes_as_on_one(two, folder, tm
     for task in TASKS:
         expected = [pytest.approx(record, rel=2e-3, abs=1e-5) for record in tiny.metrics(tmp_path / task)]
         assert tiny.metrics(folder / "every_task" / task) == expected, task
+
+
+def test_model_trainer_on_two_processes_equals_one_and_only_the_main_one_evaluates(two, folder, tmp_path):
+    bias = pytest.approx(scenarios.classic(tmp_path)["bias"], abs=1e-6)
+    assert [result["classic"] for result in two] == [{"evaluations": 3, "bias": bias}, {"evaluations": 0, "bias": bias}]
+    assert json.loads((folder / "classic/ck_report.json").read_text())["train_batch_size"] == 4
 
 
 def test_a_script_may_save_on_every_process(two, folder):

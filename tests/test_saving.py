@@ -32,6 +32,8 @@ predictions = [finetune.load(folder).predict(texts, probabilities=True) for fold
 model = finetune.Model.load(saved[0])
 rows = [{"text": text, "label": "animal"} for text in texts]
 finetune.Trainer(model, rows, rows, output=output, max_steps=1).fit()
+finetune.ModelTrainer(*model, rows, output_path=output + "-classic").train()
+assert finetune.is_wandb_available()
 print(json.dumps([predictions, [name for name in ("datasets", "wandb") if name in sys.modules]]))
 """
 

@@ -1,6 +1,5 @@
 import json
 import struct
-import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -190,17 +189,3 @@ def test_a_wandb_failure_does_not_end_training(tmp_path, mock_wandb, call):
     getattr(mock_wandb if call == "init" else mock_wandb.init.return_value, call).side_effect = OSError("down")
     assert train(tmp_path, wandb_config=CONFIG).steps == 10
     assert (tmp_path / "log.out").read_text().count("wandb failed (down)") == 1
-
-
-def test_training_imports_neither_wandb_nor_datasets_unasked(tmp_path):
-    script = """
-import sys, torch, finetune
-class Square(torch.nn.Linear):
-    def forward(self, features):
-        return super().forward(features["x"]).square().mean()
-finetune.ModelTrainer(Square(1, 1), None, [{"x": torch.ones(1)}], output_path=sys.argv[1]).train()
-assert finetune.is_wandb_available()
-print({"wandb", "datasets"} & sys.modules.keys())
-"""
-    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
-    assert done.stdout == "set()\n", done.stderr
