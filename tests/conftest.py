@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch and transformers load. Processes that tests start inherit these.
@@ -12,6 +13,26 @@ os.environ.update(
 )
 
 import pytest
+
+# Handed out first, so that no worker is left alone with a long file at the end.
+LONG_FILES = ["launching", "processes", "export", "lora", "graphs", "save_faults", "resume", "every_task", "saving"]
+
+# Importing makes a million objects that never die, and each full collection would visit them all.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_waiting_for_the_disk():
+    """Only a power cut would show a sync. The commands that tests start still do it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """A run that is stopped and continued equals one that never stopped."""
 
+import gc
 import os
 import random
 import shutil
@@ -60,6 +61,8 @@ def test_a_crash_after_any_step_ends_with_the_same_early_stop(tmp_path, kind):
 
 
 def resume_each_copy(folder):
+    gc.freeze()  # these two for speed, as in conftest.py
+    os.fsync = lambda descriptor: None
     for kind, wrap in KINDS.items():
         for step in range(1, 15):
             network, copy = resumable.model(seed=step), Path(folder, kind, str(step))

@@ -22,12 +22,6 @@ from finetune.training import sealed
 OPTIONS = {"scores": {1: 1, 2: 2, 3: 3}, "eval_steps": 1, "checkpoint_steps": 1, "keep_checkpoints": 1, "epochs": 1}
 
 
-@pytest.fixture(autouse=True)
-def without_waiting_for_the_disk(monkeypatch):
-    """These kills are copies of a folder, which do not depend on a sync."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-
-
 class Disk:
     """While `is_armed`, calls `before()` ahead of each operation that changes the disk."""
 
