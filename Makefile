@@ -1,24 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 DEMO := runs/demo
 
 # Installing compiles nothing, so each module is compiled when it is first used, and that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint
+.PHONY: install install-dev demo lint pytest test
 
 install: .venv/installed
+install-dev: .venv/installed-dev
 
-.venv/installed: setup.py constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt torch
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable .
+
+.venv/installed: setup.py constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	touch $@
+.venv/installed-dev: setup.py constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	touch $@ .venv/installed
 
 demo: .venv/installed
 	$(BIN)/finetune train --model sentence-transformers/all-MiniLM-L6-v2 --train examples/data/tickets.csv --output $(DEMO) --overwrite
@@ -32,5 +35,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: lint
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+pytest: .venv/installed-dev
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test: lint pytest
