@@ -34,9 +34,11 @@ setup(
         "s3": ["s3fs"],
         "tensorboard": ["tensorboard"],
         "dev": [
+            "flask",
+            "flask-cors",
             "hypothesis",
             "import-linter",
-            "moto[s3,server]",
+            "moto[s3]",
             "mypy",
             "peft",
             "psutil",

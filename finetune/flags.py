@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from finetune.errors import FinetuneError
-from finetune.settings import Settings, flag, value_type
+from finetune.settings import Settings, flag, type_hints, value_type
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
 
 def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings], only: Collection[str] = ()) -> None:
     for cls in classes:
-        group, hints = parser.add_argument_group(cls.__doc__), typing.get_type_hints(cls)
+        group, hints = parser.add_argument_group(cls.__doc__), type_hints(cls)
         for option in dataclasses.fields(cls):
             if only and option.name not in only:
                 continue

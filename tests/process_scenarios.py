@@ -239,6 +239,9 @@ def every_task(output):
     for task in test_every_task.TASKS:
         (inputs := output / f"{task}-{rank()}").mkdir(parents=True)
         samples[task] = test_every_task.sample(task, inputs)
+    first, second = samples["classification"], samples["tagging"]
+    both = {"topic": {key: first[key] for key in ("train", "dev")}, "words": {"train": second["train"], "weight": 2}}
+    samples["lora-heads"] = first | {"train": None, "dev": None, "task": None, "heads": both, "lora": True}
     with pytest.MonkeyPatch.context() as patch:
         test_every_task.without_head_dropout(patch)
         for task, options in samples.items():

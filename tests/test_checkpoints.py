@@ -129,7 +129,7 @@ def test_nothing_is_pickled(tmp_path, monkeypatch):
         if name.endswith(".json"):
             json.loads(content)
         else:
-            assert name.endswith((".safetensors", "metrics.jsonl", "speed.jsonl", "log.out"))
+            assert name.endswith((".safetensors", "metrics.jsonl", "speed.jsonl", "log.out", "report.html"))
     for module, name in ((pickle, "load"), (pickle, "loads"), (torch, "load"), (torch, "save")):
         monkeypatch.setattr(module, name, None)
     assert resumed(tmp_path).fit().steps == 9

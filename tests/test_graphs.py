@@ -12,6 +12,7 @@ import torch
 import transformers
 from process_scenarios import PauseAt
 from test_packing import PACKED, PADDED
+from test_several_heads import two_heads, two_sets
 from torch import nn
 
 import finetune
@@ -52,10 +53,13 @@ def notices(caplog):
     ]
 
 
-@pytest.mark.parametrize("task", test_every_task.TASKS)
-def test_every_task_replays_to_the_plain_result(task, device, recorded, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("task", "lora"),
+    [*((task, False) for task in test_every_task.TASKS), ("classification", True), ("causal-lm", True)],
+)
+def test_every_task_replays_to_the_plain_result(task, lora, device, recorded, tmp_path, monkeypatch, caplog):
     test_every_task.without_head_dropout(monkeypatch)
-    options = import_module(f"task_samples.{task.replace('-', '_')}").write(tmp_path)
+    options = import_module(f"task_samples.{task.replace('-', '_')}").write(tmp_path) | {"lora": lora}
     # One window again and again, so that a task with groups of varied size repeats its shapes too.
     options |= {"dev_fraction": 0, "max_steps": 4, "batch_size": 8, "accumulation_steps": 2, "shuffle": False}
     for level in ("plain", "graphs"):
@@ -258,3 +262,9 @@ def test_a_few_buckets_cover_a_run_with_little_filler():
     assert len(set(buckets)) <= 12
     assert sum(buckets) < 1.06 * sum(totals)
     assert all(length <= fixed_shapes.width_bucket(length, 40, True) <= 40 for length in range(1, 41))
+
+
+def test_several_heads_run_without_graphs_to_the_plain_result(device, tmp_path, caplog):
+    plain = fit(tmp_path / "plain", two_heads(), device, two_sets(), execution="plain")
+    torch.testing.assert_close(fit(tmp_path / "fast", two_heads(), device, two_sets()), plain, rtol=1e-3, atol=1e-5)
+    assert notices(caplog) == ["Steps run without CUDA graphs: each batch is shared out among several heads."]

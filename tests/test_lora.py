@@ -32,7 +32,7 @@ def options(tmp_path):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_task_trains_its_adapter_alone_and_resumes_exactly(task, tmp_path):
-    options = sample(task, tmp_path) | {"lora": True, "lora_rank": 2}
+    options = sample(task, tmp_path) | {"lora": True, "lora_rank": 2, "eval_steps": 0, "trial_batches": 0}
     whole = finetune.train(output=tmp_path / "whole", **options)
     with pytest.raises(finetune.Paused):
         finetune.train(output=tmp_path / "broken", until="2001-01-01", **options)

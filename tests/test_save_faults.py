@@ -69,7 +69,8 @@ class Disk:
 
 def state_of(folder):
     """Equal for two folders that differ only in their log, their speeds and in the random parts of names."""
-    named = (f"{name} {content}" for name, content in files(folder).items() if name not in ("log.out", "speed.jsonl"))
+    timed = ("log.out", "speed.jsonl", "report.html", "finetune_report.json")
+    named = (f"{name} {content}" for name, content in files(folder).items() if name not in timed)
     return sorted(re.sub(r"(step-\d{8})-\w{6}|(partial)-\w{12}", r"\1\2", entry) for entry in named)
 
 
