@@ -11,33 +11,31 @@ from typing import Any
 
 from torch import nn
 
-from finetune import plugins
+from finetune.continuing import check_base_model, command_to_save, latest_checkpoint, with_reachable_model
 from finetune.data.randomness import keeping_random_state, set_seed
 from finetune.errors import FinetuneError
-from finetune.head_options import settings_by_head, spelt, weights_of
+from finetune.head_options import settings_by_head, weights_of
 from finetune.jobs import Job
 from finetune.model.lora import import_peft
 from finetune.model.multi_head import MultiHeadModel, check_head, one_branch
 from finetune.model.sequential import Model
 from finetune.predictor import Predictor
 from finetune.ranks import is_main_process
-from finetune.reading.inputs import absolute
 from finetune.result import Result
+from finetune.run_files import TEST_SCORES
 from finetune.settings import RunSettings, TrainingSettings
 from finetune.tracking.console import format_scores
 from finetune.tracking.report_file import write_report
 from finetune.trainer import Caller, Trainer
 from finetune.training import sealed
-from finetune.training.checkpoints import Checkpoints
 from finetune.training.defaults import Rules
-from finetune.training.run_folder import TEST_SCORES, RunFolder
+from finetune.training.run_folder import RunFolder
 from finetune.training.runtime import choose_device, launched_processes
 from finetune.training.scoring import Scores, numbers_of
 
 logger = logging.getLogger("finetune")
 
 _REMEDIES = "Pass --resume to continue a run there, --overwrite to replace it, or choose another --output."
-_FOR_ONE_LAUNCH = ("output", "overwrite", "resume", "checkpoint", "allow_changes", "until")
 _LONE_HEAD_LR_FACTOR = 10
 
 
@@ -46,12 +44,12 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     if launched_processes() == 1:  # before the slow loading; with several processes the main one checks later
         folder = RunFolder(Path(settings.output))
         folder.check_usable(continues=settings.continues, overwrite=settings.overwrite, remedies=_REMEDIES)
-    _check_base_model(settings)
+    check_base_model(settings)
     for name, weight in weights_of(settings).items():
         check_head(name, weight)
     if settings.lora:
         import_peft()
-    jobs = {name: Job(each) for name, each in settings_by_head(_with_reachable_model(settings)).items()}
+    jobs = {name: Job(each) for name, each in settings_by_head(with_reachable_model(settings)).items()}
     model = _build(jobs, settings)
 
     def of_each(value: Any) -> Any:
@@ -68,14 +66,19 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     )
     trainer._settings = dataclasses.replace(trainer._settings, head_lr=_head_lr(settings, trainer._heads.rules()))
     how_to_continue = f"To continue: finetune resume {shlex.quote(settings.output)}"
-    trainer._caller = Caller(_REMEDIES, how_to_continue, _command_to_save(settings, jobs), launched_at)
+    trainer._caller = Caller(
+        _REMEDIES,
+        how_to_continue,
+        command_to_save(settings, {name: job.settings for name, job in jobs.items()}),
+        launched_at,
+    )
     result = trainer.fit()
     tested = {name: job for name, job in jobs.items() if job.test_rows is not None}
     return _with_test_scores(result, model, tested) if tested and is_main_process() else result
 
 
 def _build(jobs: Mapping[str, Job], settings: RunSettings) -> Model:
-    checkpoint = _latest_checkpoint(settings)
+    checkpoint = latest_checkpoint(settings)
     (first, job), *others = jobs.items()
     model = job.build(first, checkpoint)
     upstream, branches = model.upstream, {first: model}
@@ -118,62 +121,3 @@ def _with_test_scores(result: Result, model: Model, jobs: Mapping[str, Job]) -> 
     sealed.replace_json(result.output / TEST_SCORES, {"file": files, "step": result.best_step, "scores": scores})
     write_report(result.output)
     return dataclasses.replace(result, test_scores=numbers_of(scores))
-
-
-def _latest_checkpoint(settings: RunSettings) -> Path | None:
-    """Any will do for the heads' shapes; the trainer chooses the one to continue from."""
-    found = Checkpoints(Path(str(settings.output))).oldest_first() if settings.continues else []
-    return next((path for path in reversed(found) if sealed.find_damage(path) is None), None)
-
-
-def _check_base_model(settings: RunSettings) -> None:
-    base, output = Path(str(settings.model)).resolve(), Path(str(settings.output)).resolve()
-    if settings.overwrite and base.exists() and base.is_relative_to(output):
-        raise FinetuneError(
-            f"--overwrite would delete --model, which lies in {settings.output}. Choose another --output."
-        )
-    if settings.continues and not settings.allow_changes:
-        before = (RunFolder(output).description().get("command") or {}).get("model", str(base))
-        has_moved = Path(before).is_absolute() and not Path(before).exists()
-        if not has_moved and before != settings.model and Path(before).resolve() != base:
-            raise FinetuneError(
-                f"This is not the run in {settings.output}: --model was {before} and is now {settings.model}. "
-                "Put that back, or choose another --output."
-            )
-
-
-def _with_reachable_model(settings: RunSettings) -> RunSettings:
-    """A checkpoint holds the whole model, so a run goes on where the folder of its base model is gone."""
-    base = Path(str(settings.model))
-    if settings.continues and base.is_absolute() and not base.exists():
-        checkpoint = Checkpoints(Path(str(settings.output))).choose(None)
-        return dataclasses.replace(settings, model=str(checkpoint or base))
-    return settings
-
-
-def _command_to_save(settings: RunSettings, jobs: Mapping[str, Job]) -> dict[str, Any]:
-    """With each task as it was chosen."""
-    command = _with_absolute_paths(settings)
-    if settings.heads is None:
-        return command | {"task": _with_absolute_paths(jobs[""].settings)["task"]}
-    command["heads"] = {}
-    for name, given in settings.heads.items():
-        whole = _with_absolute_paths(jobs[name].settings) | {"weight": weights_of(settings)[name]}
-        command["heads"][name] = {key: whole[key] for key in (*spelt(given), "task")}
-    return command
-
-
-def _with_absolute_paths(settings: RunSettings) -> dict[str, Any]:
-    """So that the run resumes from any working directory."""
-    command = {name: value for name, value in settings.part(RunSettings).items() if name not in _FOR_ONE_LAUNCH}
-    for name in ("model", "label_names", "mirror"):
-        value = command[name]
-        if value is not None and (Path(value).exists() or (name == "mirror" and "://" not in value)):
-            command[name] = str(Path(value).absolute())
-    for name in ("train", "dev"):
-        command[name] = command[name] and list(map(absolute, command[name]))
-    command["test"] = settings.test and absolute(settings.test)
-    for name in ("task", "head"):
-        command[name] = command[name] and plugins.absolute(command[name])
-    command["evaluator"] = settings.evaluator and list(map(plugins.absolute, settings.evaluator))
-    return command

@@ -30,8 +30,9 @@ def settings_by_head(settings: RunSettings) -> dict[str, RunSettings]:
         if not isinstance(options, Mapping):
             raise FinetuneError(f"heads.{name} must be a table of options, such as train and task, not {options!r}.")
         own = {key: value for key, value in spelt(options).items() if key != "weight"}
+        instead = {"dev_fraction": None} if own.get("dev") else {}
         try:
-            found[name] = RunSettings.of(settings.part(RunSettings) | own | {"heads": None})
+            found[name] = RunSettings.of(settings.part(RunSettings) | instead | own | {"heads": None})
         except FinetuneError as error:
             raise FinetuneError(f"The head {name}: {error}") from None
         if shared := [key for key in own if key not in _OF_A_HEAD]:

@@ -32,7 +32,7 @@ def launch(settings: RunSettings, launched_at: float) -> Result:
 
     with tempfile.TemporaryDirectory(prefix="finetune-") as folder, handling_pause_signals(pass_on):
         job = {"settings": settings.part(RunSettings), "launched_at": launched_at}
-        Path(folder, "job.json").write_text(json.dumps(job), encoding="utf-8")
+        Path(folder, "job.json").write_text(json.dumps(job, default=os.fspath), encoding="utf-8")
         environment = _environment(settings.processes)
         try:
             for rank in map(str, range(settings.processes)):

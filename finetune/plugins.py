@@ -16,6 +16,8 @@ from finetune.errors import FinetuneError, brief
 
 Kind = Literal["evaluator", "head", "task"]
 
+_GIVEN = "<object>"
+
 _registered: dict[Kind, dict[str, Any]] = {"evaluator": {}, "head": {}, "task": {}}
 _modules_in_files: dict[str, type] = {}
 
@@ -44,7 +46,8 @@ def name_for(kind: Kind, given: Any, prefix: str = "") -> Any:
         return given
     if isinstance(given, list | tuple):
         return [name_for(kind, each, prefix) for each in given]
-    name = task_name(given) if kind == "task" else prefix + getattr(given, "__name__", type(given).__name__)
+    own_name = getattr(given, "__name__", type(given).__name__)
+    name = task_name(given) if kind == "task" else f"{_GIVEN}:{prefix}{own_name}"
     _registered[kind][name] = given
     return name
 
@@ -58,7 +61,9 @@ def available(kind: Kind) -> dict[str, str]:
     installed = {
         point.name: f"{point.value}, of {point.dist.name if point.dist else 'a package'}" for point in _points(kind)
     }
-    return installed | {name: f"registered by {_home(each)}" for name, each in _registered[kind].items()}
+    return installed | {
+        name: f"registered by {_home(each)}" for name, each in _registered[kind].items() if ":" not in name
+    }
 
 
 def find(kind: Kind, name: str, built_in: Collection[str] = ()) -> Any:
@@ -66,6 +71,11 @@ def find(kind: Kind, name: str, built_in: Collection[str] = ()) -> Any:
     if name in _registered[kind]:
         return _registered[kind][name]
     place, colon, attribute = name.rpartition(":")
+    if place == _GIVEN:
+        raise FinetuneError(
+            f"The {kind} {attribute} was passed as an object, which no other process has. "
+            f"Pass {kind}= again, or give --{kind} FILE.py:Name."
+        )
     if colon:
         with _importing(place):
             module = import_file(place) if place.endswith(".py") else import_module(place)

@@ -17,7 +17,7 @@ from finetune.data.randomness import keeping_random_state
 from finetune.data.sources import report_truncation
 from finetune.errors import FinetuneError
 from finetune.model.execution import evaluating
-from finetune.model.folders import BEST_POINTER, MODULES
+from finetune.model.folders import MODULES
 from finetune.model.multi_head import one_branch
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream, adapters_of
@@ -26,11 +26,11 @@ from finetune.reading.inputs import Input, names_in
 from finetune.reading.notices import Notices
 from finetune.reading.storage import in_chunks
 from finetune.reading.tasks.base import Reader
+from finetune.run_files import BEST_POINTER, RUN_DESCRIPTION
 from finetune.settings import ReadingSettings, TrainingSettings
 from finetune.tasks import FileTask, task_of
 from finetune.training.inference import infer, plan_batches
 from finetune.training.precision import Precision, automatic_precision
-from finetune.training.run_folder import RUN_DESCRIPTION
 from finetune.training.runtime import Runtime, choose_device
 from finetune.training.scoring import DevScorer, Scores, by_prefix
 
@@ -206,12 +206,12 @@ def load(
     `head_name` chooses one of several heads.
     """
     chosen = choose_device(device)
-    _refuse_run_without_model(Path(folder))
+    refuse_run_without_model(Path(folder))
     model = Model.load(folder, parts).to(chosen)
     return Predictor(model, batch_size=batch_size, precision=precision, head_name=head_name)
 
 
-def _refuse_run_without_model(folder: Path) -> None:
+def refuse_run_without_model(folder: Path) -> None:
     if (folder / RUN_DESCRIPTION).exists() and not any((folder / name).exists() for name in (MODULES, BEST_POINTER)):
         raise FinetuneError(
             f"The run in {folder} has no saved model yet: it is still training, or was stopped before its first "

@@ -13,8 +13,13 @@ SPEED = "speed.jsonl"
 LOG = "log.out"
 SCORES = "scores.json"
 TEST_SCORES = "test_scores.json"
+HYPERPARAMETERS = "hyperparams.json"
+BEST_POINTER = "best/pointer.json"
 REPORT = "report.html"
 REPORT_DATA = "finetune_report.json"
+
+PARTIAL = ".partial-"
+"""Starts the name of an unfinished write, which the next launch removes."""
 
 REPORT_OPENING = "<!doctype html><!-- written by finetune report -->"
 
@@ -38,7 +43,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def replace_text(path: Path, text: str) -> None:
     """A reader sees the old text or the new. It does not wait for the disk, since training needs neither."""
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}")
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}")
     try:
         partial.write_text(text, encoding="utf-8", errors="replace")  # JSON can hold half of an emoji
         partial.replace(path)

@@ -17,6 +17,7 @@ from finetune.launcher import launch
 from finetune.reading.copies import file_of
 from finetune.reading.inputs import STANDARD_INPUT, could_exist, names_in
 from finetune.result import Result
+from finetune.run_files import RUN_DESCRIPTION
 from finetune.settings import RunSettings, flag
 from finetune.tracking.logs import run_log
 
@@ -56,12 +57,12 @@ def resumed_settings(place: str, options: Mapping[str, Any]) -> RunSettings:
     if "://" in place:
         from finetune.training.mirror import Mirror
 
-        content = Mirror(place).read("run.json")
+        content = Mirror(place).read(RUN_DESCRIPTION)
         located = {"output": place.rstrip("/").rpartition("/")[2], "mirror": place}
     elif "output" in options:
         raise FinetuneError("--output is for a run that is fetched from a URL. To move a run, move its folder.")
     else:
-        content = Path(place, "run.json").read_bytes() if Path(place, "run.json").is_file() else None
+        content = Path(place, RUN_DESCRIPTION).read_bytes() if Path(place, RUN_DESCRIPTION).is_file() else None
     if content is None:
         raise FinetuneError(f"There is no run to resume in {place}. Check the path, or start one with finetune train.")
     try:

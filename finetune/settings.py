@@ -9,7 +9,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, Self
@@ -17,6 +17,9 @@ from typing import Any, Literal, Self
 from finetune import plugins
 from finetune.errors import FinetuneError
 from finetune.times import parse_deadline, parse_duration
+
+FOR_ONE_LAUNCH = ("output", "overwrite", "resume", "checkpoint", "allow_changes", "until")
+"""The options that a run does not keep for the next launch."""
 
 _NAMES_ELSEWHERE = {
     "learning_rate": "lr",
@@ -41,10 +44,8 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@cache
-def type_hints(cls: type) -> Mapping[str, Any]:
-    """Cached, since each annotation is compiled from text and a run makes its settings many times."""
-    return typing.get_type_hints(cls)
+# Cached, since each annotation is compiled from text and a run makes its settings many times.
+type_hints: Callable[[type], Mapping[str, Any]] = cache(typing.get_type_hints)
 
 
 def value_type(annotation: Any) -> Any:
@@ -71,7 +72,7 @@ class Settings:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(cls)}
 
     def __post_init__(self) -> None:
-        hints = type_hints(type(self))  # type: ignore[arg-type]  # mypy takes a dataclass for unhashable
+        hints = type_hints(type(self))
         for each in dataclasses.fields(self):
             value, kind = getattr(self, each.name), value_type(hints[each.name])
             if value is None and kind is not hints[each.name]:

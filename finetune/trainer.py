@@ -23,9 +23,10 @@ from finetune.model.multi_head import MultiHeadModel
 from finetune.model.plain import PlainModel
 from finetune.model.recomputing import checkpointing_gradients
 from finetune.model.sequential import Model
-from finetune.model.upstream import Upstream
+from finetune.model.upstream import Upstream, keep_bases_out_of
 from finetune.predictor import Predictor
 from finetune.result import Result
+from finetune.run_files import LOG
 from finetune.settings import TrainingSettings
 from finetune.tasks.several import OneHead, SeveralHeads
 from finetune.tracking.choosing import tell_trackers, trackers, want_samples
@@ -38,7 +39,6 @@ from finetune.training.interruption import Interruption
 from finetune.training.loop import Loop
 from finetune.training.optimization import Optimization, OptimizerChoice
 from finetune.training.precision import Precision
-from finetune.training.run_folder import LOG
 from finetune.training.runtime import Runtime, choose_device
 from finetune.training.scoring import Scorer, Scores, by_prefix, numbers_of
 from finetune.training.step_scoring import StepScorer
@@ -136,6 +136,7 @@ class Trainer:
         if settings.get("overwrite"):
             settings = {"resume": False} | settings
         chosen = TrainingSettings.of(self._settings.part(TrainingSettings) | settings)
+        keep_bases_out_of(self._output, self.model)
         interruption = Interruption(chosen, self._caller.launched_at or time.time())
         runtime = Runtime(chosen.device)
         store = Store(self._output, chosen, runtime, self._caller.used_folder_remedies)
@@ -258,8 +259,7 @@ class Trainer:
             best_step=selection.saved_step,
             steps=loop.progress.step,
             skipped_steps=loop.reporter.guard.skipped_steps,
-            stopped_early=(loop.judge.stops_early or loop.progress.was_ended)
-            and loop.progress.step < loop.run.total_steps,
+            stopped_early=loop.has_stopped_early,
         )
 
 

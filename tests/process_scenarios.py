@@ -241,7 +241,8 @@ def every_task(output):
         samples[task] = test_every_task.sample(task, inputs)
     first, second = samples["classification"], samples["tagging"]
     both = {"topic": {key: first[key] for key in ("train", "dev")}, "words": {"train": second["train"], "weight": 2}}
-    samples["lora-heads"] = first | {"train": None, "dev": None, "task": None, "heads": both, "lora": True}
+    samples["lora-heads"] = first | {"train": None, "dev": None, "task": None, "heads": both}
+    samples["lora-heads"] |= {"lora": True, "lora_dropout": 0}
     with pytest.MonkeyPatch.context() as patch:
         test_every_task.without_head_dropout(patch)
         for task, options in samples.items():
@@ -253,6 +254,15 @@ def classic(output):
     options = {"evaluation_steps": 2, "per_gpu_train_batch_size": 4 // processes, "n_gpu": processes}
     trainer = classic_parts.trained(output, dev_evaluator=evaluator, **options)
     return {"evaluations": len(evaluator.calls), "bias": trainer.down_layer.bias.tolist()}
+
+
+def rounded_adapter_resumed_in_fp32(output):
+    def model():
+        upstream = finetune.Upstream(output.parent / "every_task/classification-0/model").add_lora(2)
+        return finetune.Model(upstream, tiny.classifier().head)
+
+    train(output, model(), tiny.rows(8), precision="bf16", pause_at=1)
+    return train(output, model(), tiny.rows(8), precision="fp32", resume=True, allow_changes=True)
 
 
 def saved_by_all(output):
@@ -288,6 +298,7 @@ if __name__ == "__main__":
         resumed_with_dropout,
         left_paused,
         classic,
+        rounded_adapter_resumed_in_fp32,
         saved_by_all,
     ]
     results = {scenario.__name__: scenario(folder / scenario.__name__) for scenario in scenarios}

@@ -53,13 +53,12 @@ def notices(caplog):
     ]
 
 
-@pytest.mark.parametrize(
-    ("task", "lora"),
-    [*((task, False) for task in test_every_task.TASKS), ("classification", True), ("causal-lm", True)],
-)
-def test_every_task_replays_to_the_plain_result(task, lora, device, recorded, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("task", [*test_every_task.TASKS, "classification+lora", "causal-lm+lora"])
+def test_every_task_replays_to_the_plain_result(task, device, recorded, tmp_path, monkeypatch, caplog):
     test_every_task.without_head_dropout(monkeypatch)
-    options = import_module(f"task_samples.{task.replace('-', '_')}").write(tmp_path) | {"lora": lora}
+    task, _, lora = task.partition("+")
+    options = import_module(f"task_samples.{task.replace('-', '_')}").write(tmp_path)
+    options |= {"lora": True, "lora_dropout": 0} if lora else {}
     # One window again and again, so that a task with groups of varied size repeats its shapes too.
     options |= {"dev_fraction": 0, "max_steps": 4, "batch_size": 8, "accumulation_steps": 2, "shuffle": False}
     for level in ("plain", "graphs"):

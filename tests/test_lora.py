@@ -136,6 +136,8 @@ def test_a_hub_model_is_read_at_the_revision_that_was_trained_on(tmp_path, monke
     publish("b" * 40, seed=1)
     assert all(".lora_" in name for name in load_file(tmp_path / "saved/adapter.safetensors"))
     assert_identical(tiny.weights(finetune.Upstream.load(tmp_path / "saved")), tiny.weights(upstream))
+    resumed = finetune.Upstream("someone/tiny").add_lora(2).reload(tmp_path / "saved")
+    assert_identical(tiny.weights(resumed), tiny.weights(upstream))
 
 
 @pytest.mark.parametrize("again_with_lora", [False, True])
@@ -189,3 +191,46 @@ def test_without_peft_the_error_says_how_to_install_it(options, tmp_path, monkey
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(finetune.FinetuneError, match="pip install peft"):
         finetune.train(output=tmp_path / "run", **options)
+
+
+def test_nothing_replaces_the_base_model_of_an_adapter(options, tmp_path):
+    base = finetune.train(output=tmp_path / "base", **options | {"lora": False, "lora_rank": 16}).output
+    adapted = finetune.train(output=tmp_path / "adapted", **options | {"model": base}).output
+    exported = finetune.export(base, tmp_path / "exported")
+    on_export = finetune.train(output=tmp_path / "other", **options | {"model": base / ".." / "exported"}).output
+    model = finetune.Model.load(adapted)
+    for harm in (
+        lambda: finetune.train(output=base, overwrite=True, **options | {"model": adapted}),
+        lambda: finetune.Trainer(model, tiny.rows(4), output=base, overwrite=True).fit(),
+        lambda: model.save(base),
+        lambda: finetune.export(on_export, exported, overwrite=True),
+    ):
+        with pytest.raises(finetune.FinetuneError, match="holds the base model"):
+            harm()
+    assert_identical(tiny.weights(finetune.Model.load(adapted)), tiny.weights(model))
+
+
+def test_a_finished_run_is_told_where_its_base_model_went(options, tmp_path):
+    run = finetune.train(output=tmp_path / "run", **options).output
+    expected = tiny.weights(finetune.Model.load(run))
+    finetune.resume(run, model=shutil.move(options["model"], tmp_path / "moved"))
+    for folder in (run, *run.glob("checkpoints/step-*")):
+        assert_identical(tiny.weights(finetune.Model.load(folder)), expected)
+
+
+def test_weights_that_change_after_the_adapter_came_are_saved_and_restored(bert_folder, tmp_path):
+    upstream = finetune.Upstream(bert_folder).add_lora(2)
+    upstream.save(tmp_path / "before")
+    before = tiny.weights(upstream)
+    upstream.transformer.embeddings.LayerNorm.bias.add_(1)
+    upstream.save(tmp_path / "after")
+    assert_identical(tiny.weights(finetune.Upstream.load(tmp_path / "after")), tiny.weights(upstream))
+    assert_identical(tiny.weights(upstream.reload(tmp_path / "before")), before)
+
+
+def test_a_head_that_was_trained_on_a_lora_run_is_attached_to_it(options, tmp_path):
+    adapted = finetune.train(output=tmp_path / "adapted", **options).output
+    options |= {"model": adapted, "lora": False, "lora_rank": 16, "freeze_upstream": True}
+    probe = finetune.train(output=tmp_path / "probe", **options).output
+    joined = finetune.Predictor(finetune.Model.load(adapted).with_head(probe, "probe"), head_name="probe")
+    assert joined.predict(["red"])[0] == pytest.approx(finetune.load(probe).predict(["red"])[0], abs=1e-5)

@@ -121,5 +121,11 @@ def test_model_trainer_on_two_processes_equals_one_and_only_the_main_one_evaluat
     assert json.loads((folder / "classic/ck_report.json").read_text())["train_batch_size"] == 4
 
 
+def test_all_processes_get_an_adapters_base_as_it_was_rounded(two):
+    main, other = (result["rounded_adapter_resumed_in_fp32"]["last_weights"] for result in two)
+    assert torch.bfloat16 in {weight.dtype for weight in main.values()}
+    assert_identical(main, other)
+
+
 def test_a_script_may_save_on_every_process(two, folder):
     assert_identical(tiny.weights(finetune.Model.load(folder / "saved_by_all")), tiny.weights(tiny.classifier(seed=0)))

@@ -43,6 +43,16 @@ def test_the_head_keeps_its_shape_and_its_rows_by_name(tmp_path, caplog):
     assert "so a fresh one trains" in caplog.text
 
 
+def test_each_of_several_heads_goes_on_from_its_namesake(tmp_path, caplog):
+    options = sample("ranking", tmp_path)
+    both = {name: {"train": options["train"], "task": "ranking"} for name in ("a", "b")}
+    first = finetune.train(model=options["model"], heads=both, output=tmp_path / "first", max_steps=2, dev_fraction=0)
+    second = finetune.train(model=first.output, heads=both, output=tmp_path / "second", **UNTRAINED)
+    torch.testing.assert_close(*(tiny.weights(finetune.Model.load(each.output)) for each in (first, second)))
+    finetune.train(model=first.output, train=tiny.rows(6), output=tmp_path / "third", **UNTRAINED)
+    assert "has no single ClassificationHead to go on from" in caplog.text
+
+
 def test_a_retraining_resumes_exactly(tmp_path):
     options = {"model": first_run("classification", tmp_path, body="cnn"), "train": renamed(tiny.rows(20)), "epochs": 2}
     whole = finetune.train(output=tmp_path / "whole", **options)

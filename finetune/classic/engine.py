@@ -11,12 +11,12 @@ from typing import Any
 from finetune.classic.evaluation import ClassicScorer, is_classic
 from finetune.classic.utilities import count_params
 from finetune.model.sequential import Model
+from finetune.run_files import HYPERPARAMETERS, RUN_DESCRIPTION
 from finetune.trainer import Caller, Trainer
 from finetune.training import sealed
 from finetune.training.callbacks import Callback, Run
 from finetune.training.loop import Loop
 from finetune.training.precision import Precision
-from finetune.training.run_folder import HYPERPARAMETERS, RUN_DESCRIPTION
 from finetune.training.runtime import Runtime
 from finetune.training.scoring import Scorer
 from finetune.training.store import Saved

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from finetune.data.batching import Batcher, MicroBatch, count_truncated
 from finetune.data.digest import digest
 from finetune.data.sources import EncodedExamples, read_all
@@ -51,6 +53,10 @@ class MixedBatcher(Batcher):
     def _encoded(self, name: str, data: Any) -> EncodedExamples:
         if isinstance(data, EncodedExamples):
             return data
+        if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
+            raise FinetuneError(
+                f"The training data of the head {name} is a stream, which cannot be mixed. Pass a list."
+            )
         rows, holds_batches = read_all(data, f"{name} training")
         if holds_batches or not all(isinstance(row, Mapping) for row in rows):
             raise FinetuneError(f"The training data of the head {name} must be rows, each a dictionary, not batches.")

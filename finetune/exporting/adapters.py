@@ -43,7 +43,7 @@ def adapter_notes(adapter: Adapter) -> list[str]:
             "The base model is a local folder, whose path is `base_model_name_or_path` in `adapter_config.json`. "
             "Change that before you share the adapter."
         )
-    if adapter._is_rounded:
+    if adapter.is_rounded:
         notes.append(
             "Training rounded the base model's matrices to bf16. On the base model as it is published, outputs "
             "may differ in the second or third digit, and were compared loosely. A merged export is exact."
@@ -53,7 +53,7 @@ def adapter_notes(adapter: Adapter) -> list[str]:
 
 def write_adapter(upstream: Upstream, folder: Path, auto_class: str, prefix: str, head: Mapping[str, Tensor]) -> None:
     """For a model of `auto_class`, in which the upstream's transformer lies under `prefix`, beside `head`."""
-    adapter = upstream._adapter
+    adapter = upstream._lora_adapter
     assert adapter is not None
     own = adapter.own_weights()
     weights = {prefix + name: value for name, value in own.items() if ".lora_" in name} | dict(head)

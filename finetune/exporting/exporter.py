@@ -29,8 +29,8 @@ from finetune.model.folders import EXPORTED_HEAD
 from finetune.model.multi_head import MultiHeadModel, one_branch
 from finetune.model.pretrained import quiet_transformers
 from finetune.model.sequential import Model
-from finetune.model.upstream import Upstream
-from finetune.predictor import _refuse_run_without_model
+from finetune.model.upstream import Upstream, keep_bases_out_of
+from finetune.predictor import refuse_run_without_model
 from finetune.tasks import TASKS
 from finetune.tasks.base import Task
 from finetune.tracking.logs import holding_back_notices, run_log
@@ -65,11 +65,13 @@ def export(
     source, target = Path(folder), Path(output)
     with run_log(), keeping_random_state(torch.device("cpu")):
         check_destination(target, overwrite)
-        _refuse_run_without_model(source)
+        refuse_run_without_model(source)
         whole = Model.load(source, parts)
         model = one_branch(whole, head_name)
         task = _known_task(model)
-        _check_lora(model.upstream, target, adapter)
+        if adapter:
+            check_adapter(model.upstream._lora_adapter)
+        keep_bases_out_of(target, model)
         facts = gather_facts(
             source, model, head_name or (whole.head_names[0] if isinstance(whole, MultiHeadModel) else None)
         )
@@ -86,7 +88,7 @@ def export(
 
 
 def _export(model: Model, task: Task, facts: Facts, target: Path, as_adapter: bool) -> tuple[Kind, float]:
-    kind_class, lora = _KINDS.get(getattr(task, "name", ""), Whole), model.upstream._adapter
+    kind_class, lora = _KINDS.get(getattr(task, "name", ""), Whole), model.upstream._lora_adapter
     if lora is not None:
         lora.widen()
     model.upstream.choose_path(fast=False)  # saving must not meet our attention or layers
@@ -142,14 +144,6 @@ def _known_task(model: Model) -> Task:
     return kind(model)
 
 
-def _check_lora(upstream: Upstream, target: Path, as_adapter: bool) -> None:
-    lora = upstream._adapter
-    if as_adapter:
-        check_adapter(lora)
-    if lora is not None and lora.origin.name is not None and Path(lora.origin.name) == target.resolve():
-        raise FinetuneError(f"{target} is the base model of this run's adapter, which needs it. Give another folder.")
-
-
 def _our_outputs(kind: Kind) -> Outputs:
     try:
         return kind.ours()
@@ -176,4 +170,4 @@ def _notes(kind: Kind, as_adapter: bool) -> list[str]:
         notes.append("The task was a plugin. The export gives its head's outputs, without its encoding and decoding.")
     if as_adapter and kind.network.head:
         notes.append("Load it as shown. Given only the folder, a pipeline or an Auto class does not rebuild the head.")
-    return notes + (adapter_notes(kind.upstream._adapter) if as_adapter else [])
+    return notes + (adapter_notes(kind.upstream._lora_adapter) if as_adapter else [])

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from finetune.head_options import spelt
 from finetune.model.folders import model_root
 from finetune.model.sequential import Model
+from finetune.run_files import RUN_DESCRIPTION, SCORES, TEST_SCORES
 from finetune.settings import TaskSettings
 from finetune.training.changes import COURSE_SETTINGS
-from finetune.training.run_folder import RUN_DESCRIPTION, SCORES, TEST_SCORES
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OF_THE_COURSE = (*COURSE_SETTINGS, "total steps", "batch_size x accumulation_steps", "precision", "optimizer")
@@ -44,7 +44,7 @@ def gather_facts(folder: Path, model: Model, head_name: str | None) -> Facts:
     is_tested = test.get("step") == step or (folder == run and step is None)
     scores = {"dev": _numbers(dev, head_name), "test": _numbers(test, head_name) if is_tested else {}}
 
-    adapter = model.upstream._adapter
+    adapter = model.upstream._lora_adapter
     base = command.get("model") or (adapter and adapter.origin.name)
     is_on_hub = bool(base and _HUB_NAME.fullmatch(base))  # a run saves the path of a local one in full
     return Facts(
@@ -73,7 +73,7 @@ def _data(model: Model, command: Mapping[str, Any], course: Mapping[str, Any]) -
 
 
 def _settings(model: Model, command: Mapping[str, Any], course: Mapping[str, Any]) -> dict[str, Any]:
-    head, adapter = model.head.get_config(), model.upstream._adapter
+    head, adapter = model.head.get_config(), model.upstream._lora_adapter
     settings = {name: head.get(name) for name in _OF_THE_HEAD} | {"max_length": model.upstream.max_length}
     usual = TaskSettings().part(TaskSettings) | {"freeze_upstream": False}
     settings |= {name: command[name] for name in usual if command.get(name, usual[name]) != usual[name]}

@@ -11,11 +11,13 @@ import transformers
 
 from finetune.errors import FinetuneError
 from finetune.model import origins, pretrained
+from finetune.model.folders import module_folders, storage_errors
 from finetune.model.lora import Adapter
+from finetune.run_files import RUN_DESCRIPTION, read_object
 
 
 def load_adapted(folder: Path, cls: Any, saved: Mapping[str, Any]) -> tuple[Any, Adapter]:
-    name, config = saved["base"]["name"], cls.config_class.from_pretrained(folder)
+    name, config = _present_place(saved["base"]["name"], folder), cls.config_class.from_pretrained(folder)
     if name is None:
         with torch.random.fork_rng(devices=[]):
             model = cls._from_config(config, dtype=torch.float32)
@@ -29,10 +31,23 @@ def load_adapted(folder: Path, cls: Any, saved: Mapping[str, Any]) -> tuple[Any,
     pretrained.detach_from_file(model)
     if (folder / transformers.utils.GENERATION_CONFIG_NAME).exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model, Adapter.restored(model.eval(), folder, saved)
+    return model, Adapter.restored(model.eval(), folder, {**saved, "base": saved["base"] | {"name": name}})
 
 
 def merged(folder: Path, cls: Any, saved: Mapping[str, Any]) -> Any:
     model, adapter = load_adapted(folder, cls, saved)
     adapter.merge()
     return model
+
+
+def _present_place(name: str | None, folder: Path) -> str | None:
+    """Saved models never change, so a base that has moved is found by the --model of the run's latest launch."""
+    if name is None or not Path(name).is_absolute() or Path(name).exists():
+        return name
+    runs = (read_object(parent / RUN_DESCRIPTION) for parent in folder.resolve().parents[:3])
+    given = next((run["command"].get("model") for run in runs if run.get("command")), None)
+    if given is None or not Path(given).exists():
+        return name
+    with storage_errors():
+        found = next(iter(module_folders(Path(given))), Path(given))
+    return name if found.resolve() == folder.resolve() else str(found)

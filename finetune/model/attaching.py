@@ -61,6 +61,16 @@ def _source(folder: Path, head_name: str | None, parts: list[Any]) -> Model:
 
 
 def _is_same(first: Any, second: Any) -> bool:
+    """To the rounding of a merged adapter."""
+    ours, theirs = _effective_weights(first), _effective_weights(second)
+    return ours.keys() == theirs.keys() and all(
+        weight.shape == theirs[name].shape and torch.allclose(weight, theirs[name].to(weight), rtol=0, atol=1e-6)
+        for name, weight in ours.items()
+    )
+
+
+def _effective_weights(upstream: Any) -> dict[str, torch.Tensor]:
+    adapter = getattr(upstream, "_lora_adapter", None)
+    merged = adapter and {f"transformer.{name}": weight for name, weight in adapter.merged_weights().items()}
     # A pooler that the checkpoint lacked is random, and never used.
-    ours, theirs = ({k: v for k, v in each.state_dict().items() if ".pooler." not in k} for each in (first, second))
-    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k].to(ours[k])) for k in ours)
+    return {name: weight for name, weight in (merged or upstream.state_dict()).items() if ".pooler." not in name}

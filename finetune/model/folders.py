@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from finetune.errors import FinetuneError
+from finetune.run_files import BEST_POINTER
 from heads.storage import StorageError, read_json
 
 MODULES = "modules.json"
 MODEL_DESCRIPTION = "finetune.json"
-BEST_POINTER = "best/pointer.json"
 EXPORTED_HEAD = "finetune_head"  # in an export, for training on from it
 ADAPTER_WEIGHTS = "adapter.safetensors"
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from finetune.errors import FinetuneError
-from finetune.model import half_layers, origins, own_head
+from finetune.model import half_layers, origins, own_head, pretrained
 from finetune.model.folders import ADAPTER_WEIGHTS
 from finetune.model.origins import Origin
 
@@ -22,7 +23,11 @@ class Adapter:
 
     def __init__(self, model: Any, shape: Mapping[str, Any], origin: Origin, own_names: set[str]) -> None:
         self._model, self.shape, self.origin, self._own_names = model, dict(shape), origin, own_names
-        self._is_rounded = False
+        self.is_rounded = False
+        self._checksums = origin.checksums
+        if ADAPTER_WEIGHTS in origin.checksums:
+            self._checksums = {name: origins.checksum(weight) for name, weight in self._weights().items()}
+        self._checked: dict[str, tuple[Any, ...]] = {}
         peft = import_peft()
         model.requires_grad_(False)
         peft.inject_adapter_in_model(self.peft_config(), model)
@@ -76,6 +81,12 @@ class Adapter:
     def own_weights(self) -> dict[str, Tensor]:
         """Under the names that they would have without peft's wrappers."""
         self._own_names |= self._trained_names()
+        for name, weight in self._weights().items():
+            stamp = id(weight), weight._version, weight.shape  # a checksum of all at each save would be slow
+            if name not in self._own_names and self._checked.get(name) != stamp:
+                self._checked[name] = stamp
+                if origins.checksum(weight) != self._checksums.get(name):
+                    self._own_names.add(name)
         return {name: weight for name, weight in self._weights().items() if name in self._own_names}
 
     def save(self, folder: Path) -> dict[str, Any]:
@@ -86,7 +97,7 @@ class Adapter:
             "shape": self.shape,
             "base": self.origin._asdict(),
             "trained": sorted(self._trained_names()),
-            "bf16": self._is_rounded,
+            "bf16": self.is_rounded,
         }
 
     @torch.no_grad()
@@ -97,10 +108,14 @@ class Adapter:
             raise FinetuneError(
                 f"The adapter in {folder} does not fit this model, first {misfits[0]}. Use the same model and options."
             )
-        if origins.mismatch(self.origin.name, present, saved["base"]["checksums"], weights.keys()):
+        base = Origin(**saved["base"])
+        is_newer = base.name == self.origin.name and base.revision not in (None, self.origin.revision)
+        if is_newer or (self._own_names - weights.keys()) & base.checksums.keys():
+            self._go_back_to(base if is_newer else self.origin, weights.keys())
+        if origins.mismatch(self.origin.name, present, base.checksums, weights.keys()):
             raise FinetuneError(
                 f"The adapter in {folder} was trained on other weights than {self.origin.name} holds now. "
-                f"Bring back the base model as it was. {origins.MOVING}"
+                "Bring back the base model as it was."
             )
         for name, value in weights.items():
             present[name].copy_(value)
@@ -110,7 +125,7 @@ class Adapter:
 
     def keep_frozen_in_bf16(self) -> None:
         """Under autocast they are rounded so in every product anyway. The saved model remembers it."""
-        self._is_rounded = True
+        self.is_rounded = True
         own = set(self.own_weights().values())
         exempt = getattr(self._model, "_keep_in_fp32_modules", None) or ()
         for name, layer in _linear_layers(self._model, self._model.base_model):
@@ -130,6 +145,21 @@ class Adapter:
             self._model.set_submodule(name, layer.get_base_layer())
         vars(self._model).pop("peft_config", None)
         self._model.requires_grad_(True)
+
+    def merged_weights(self) -> dict[str, Tensor]:
+        twin = copy.deepcopy(self)
+        twin.merge()
+        return twin._model.state_dict()
+
+    def _go_back_to(self, base: Origin, replaced: Collection[str]) -> None:
+        """The hub has a newer revision than the run began with, or frozen weights were trained after the save."""
+        kind, config = type(self._model), self._model.config
+        published, _ = pretrained.load_published(kind, str(base.name), base.revision, config, "auto")
+        present = self._weights()
+        for name, weight in origins.weights_of(published).items():
+            if name in base.checksums and name not in replaced:
+                present[name].copy_(weight)
+        self.origin, self._checksums = base, base.checksums
 
     def _trained_names(self) -> set[str]:
         named = self._model.named_parameters()

@@ -85,9 +85,10 @@ def check_head(name: Any, weight: Any) -> None:
 def as_saved(modules: list[nn.Module], described: Mapping[str, Any]) -> MultiHeadModel:
     upstream, *heads = modules
     weights = {name: each["weight"] for name, each in described.items()}
-    model = MultiHeadModel(upstream, dict(zip(described, heads, strict=True)), weights)
-    model._metadata = {name: each["metadata"] for name, each in described.items()}
-    return model
+    branches = {name: Model(upstream, head) for name, head in zip(described, heads, strict=True)}
+    for name, branch in branches.items():
+        branch.metadata = described[name]["metadata"]
+    return MultiHeadModel._joining(upstream, branches, weights)
 
 
 def one_branch(model: Model, name: str | None) -> Model:

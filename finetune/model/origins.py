@@ -19,7 +19,10 @@ from heads import storage
 
 logger = logging.getLogger("finetune")
 
-MOVING = 'If it has moved, give its place as "name" in the module.json of the upstream, or resume with --model.'
+MOVING = (
+    "If it has moved, run `finetune resume DIR --model NEW`. For a model from a script, give the new place as "
+    '"name" in 0_Upstream/module.json of its root; the copies under best/ and checkpoints/ must stay as they are.'
+)
 
 
 class Origin(NamedTuple):
@@ -41,13 +44,13 @@ def trace(model: Any) -> tuple[Origin, set[str]]:
             kept = {
                 key: each
                 for key, each in weights.items()
-                if key in published and torch.equal(each, published[key].to(each))
+                if key in published and torch.equal(each.float().cpu(), published[key].float())
             }
     except FinetuneError:
         name = None
     if not kept:
         logger.warning("The frozen weights are not those of a published or saved model, so every save holds them too.")
-    checksums = _of_adapter(name) or {key: _checksum(each) for key, each in kept.items()}
+    checksums = _of_adapter(name) or {key: checksum(each) for key, each in kept.items()}
     return Origin(name if kept else None, revision, checksums), weights.keys() - kept.keys()
 
 
@@ -57,10 +60,22 @@ def mismatch(
     if ADAPTER_WEIGHTS in checksums:
         return checksums != _of_adapter(name)
     return any(
-        key not in weights or _checksum(weights[key]) != expected
+        key not in weights or checksum(weights[key]) != expected
         for key, expected in checksums.items()
         if key not in replaced
     )
+
+
+def refuse_replacing(name: str | None, target: Path) -> None:
+    """Before writing to `target`. The base may be an adapter too, with a base of its own."""
+    while name is not None and Path(name).is_dir():
+        base, is_ours = Path(name).resolve(), Path(name, storage.DESCRIPTION).exists()
+        if base == target.resolve() or (is_ours and base.is_relative_to(target.resolve())):
+            raise FinetuneError(
+                f"{target} holds the base model, without which the adapter is lost. Give another folder."
+            )
+        lora = storage.read_json(base / storage.DESCRIPTION, "config")["config"].get("lora") if is_ours else None
+        name = lora and lora["base"]["name"]
 
 
 def weights_of(model: Any) -> dict[str, Tensor]:
@@ -83,6 +98,6 @@ def _of_adapter(name: str | None) -> dict[str, int]:
     return {ADAPTER_WEIGHTS: storage.checksum(path)["crc32"]} if name and path.is_file() else {}
 
 
-def _checksum(weight: Tensor) -> int:
+def checksum(weight: Tensor) -> int:
     """Of the values in bf16, so that it holds however they are kept."""
     return zlib.crc32(weight.detach().to("cpu", torch.bfloat16).reshape(-1).view(torch.int16).numpy().tobytes())

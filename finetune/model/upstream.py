@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from finetune.errors import FinetuneError
-from finetune.model import collation, execution, own_head, pretrained
+from finetune.model import collation, execution, origins, own_head, pretrained
 from finetune.model.adapted import load_adapted
 from finetune.model.collation import Example
 from finetune.model.folders import known_parts, module_folders, storage_errors
@@ -37,7 +37,7 @@ class Upstream(nn.Module):
     """
 
     accepts_packed = True
-    _adapter: Adapter | None = None
+    _lora_adapter: Adapter | None = None
 
     def __init__(self, model: Any, tokenizer: Any = None, *, max_length: int | None = None) -> None:
         super().__init__()
@@ -83,12 +83,12 @@ class Upstream(nn.Module):
         self, rank: int = 16, alpha: float | None = None, dropout: float = 0.05, targets: Sequence[str] | None = None
     ) -> Self:
         """Freeze the transformer, and train small matrices beside its linear layers, or those named in `targets`."""
-        if self._adapter is not None:
+        if self._lora_adapter is not None:
             raise FinetuneError("This upstream has an adapter already. Upstream(folder) opens a saved one merged.")
         options = {"lora_rank": rank, "lora_alpha": alpha, "lora_dropout": dropout, "lora_targets": targets}
         given = AdaptingSettings.of(options | {"lora": True})
         body = self.transformer.base_model if self.has_own_head else self._paths.body
-        self._adapter = Adapter.added_to(self.transformer, body, rank, alpha, dropout, given.lora_targets)
+        self._lora_adapter = Adapter.added_to(self.transformer, body, rank, alpha, dropout, given.lora_targets)
         return self
 
     def forward(self, features: Any) -> Any:
@@ -123,8 +123,9 @@ class Upstream(nn.Module):
         """Write a folder that `Upstream.load` opens; without an adapter, transformers' `from_pretrained` does too."""
         if not is_main_process():  # as in transformers, which would leave out the weights
             return
+        keep_bases_out_of(Path(folder), self)
         with pretrained.quiet_transformers():
-            if self._adapter is None:
+            if self._lora_adapter is None:
                 self.transformer.save_pretrained(folder)
             else:
                 self.transformer.config.save_pretrained(folder)
@@ -139,8 +140,8 @@ class Upstream(nn.Module):
             "has_tokenizer": self.tokenizer is not None,
             "max_length": self.max_length,
         }
-        if self._adapter is not None:
-            config["lora"] = self._adapter.save(Path(folder))
+        if self._lora_adapter is not None:
+            config["lora"] = self._lora_adapter.save(Path(folder))
         storage.describe(Path(folder), self, config)
 
     @classmethod
@@ -155,7 +156,7 @@ class Upstream(nn.Module):
         else:
             model, adapter = pretrained.load_saved_model(folder, kind), None
         upstream = cls(model, folder if config["has_tokenizer"] else None, max_length=config["max_length"])
-        upstream._adapter = adapter
+        upstream._lora_adapter = adapter
         upstream._restore_added_weights(folder)
         return upstream.eval()
 
@@ -164,12 +165,12 @@ class Upstream(nn.Module):
         folder = storage.folder_of(self, output_path)
         with storage_errors():
             config = storage.verified_config(folder)
-        if ("lora" in config) != (self._adapter is not None):
+        if ("lora" in config) != (self._lora_adapter is not None):
             raise FinetuneError(f"Of {folder} and this model, only one has a LoRA adapter. Use the same options.")
-        if self._adapter is None:
+        if self._lora_adapter is None:
             pretrained.restore_weights(self.transformer, folder)
         else:
-            self._adapter.restore(folder, config["lora"])
+            self._lora_adapter.restore(folder, config["lora"])
         self._restore_added_weights(folder)
         return self
 
@@ -246,7 +247,14 @@ class Upstream(nn.Module):
 
 
 def adapters_of(model: nn.Module) -> list[Adapter]:
-    return [each._adapter for each in model.modules() if isinstance(each, Upstream) and each._adapter is not None]
+    return [
+        each._lora_adapter for each in model.modules() if isinstance(each, Upstream) and each._lora_adapter is not None
+    ]
+
+
+def keep_bases_out_of(target: Path, model: nn.Module) -> None:
+    for adapter in adapters_of(model):
+        origins.refuse_replacing(adapter.origin.name, target)
 
 
 def make_trainable_weights_fp32(module: nn.Module) -> None:

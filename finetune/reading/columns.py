@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,12 @@ from finetune.reading.column_guessing import ColumnGuesser, list_columns
 from finetune.reading.column_names import folded
 from finetune.reading.notices import Place, Tally
 from finetune.reading.storage import Row
+from finetune.reading.surrogates import encodable
 from finetune.reading.tables import Cells, Table
 
 logger = logging.getLogger("finetune")
 
 _TEXT_KEYS = ("text", "text_pair")
-# JSON can hold half of an emoji, which tokenizers refuse.
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -182,7 +180,7 @@ def _texts(place: Place, cells: Cells, columns: Columns) -> Row:
 def cell_text(place: Place, cells: Cells, column: str) -> str:
     value = cells.get(column)
     if isinstance(value, str):
-        return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
+        return encodable(value)
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict):

@@ -13,11 +13,21 @@ from typing import Any
 
 from finetune.errors import FinetuneError
 from finetune.reports.wording import is_finite, is_number
-from finetune.run_files import LOG, METRICS, REPORT_DATA, RUN_DESCRIPTION, SCORES, SPEED, TEST_SCORES, read_object
+from finetune.run_files import (
+    BEST_POINTER,
+    LOG,
+    METRICS,
+    REPORT_DATA,
+    RUN_DESCRIPTION,
+    SCORES,
+    SPEED,
+    TEST_SCORES,
+    read_object,
+)
+from finetune.settings import FOR_ONE_LAUNCH
 
 SHOWN_COURSE = ("total steps", "training data", "dev data", "trained weights", "modules", "optimizer", "evaluator")
 
-_FOR_ONE_LAUNCH = ("output", "overwrite", "resume", "checkpoint", "allow_changes", "until")
 _DRAWN = re.compile(r"lr(/.*)?|grad_norm|loss_train(/.*)?|.*_(train|dev)|best_score_for_.*|epoch|skipped_steps", re.S)
 _URL_SECRETS = re.compile(r"(\w+://)(?:\S*@)?([^\s?]*)(?:\?\S*)?")
 _RESUME_IN_LOG = re.compile(rb"^[\d :-]+ INFO Continuing from .*step-(\d+)", re.M)
@@ -85,7 +95,7 @@ def read_run(folder: Path) -> RunRecord:
         folder=folder,
         series=_read_series(folder / METRICS, _DRAWN.fullmatch),
         speeds=_read_series(folder / SPEED, lambda name: name != "step"),
-        settings=_without_secrets({k: v for k, v in data.get("settings", {}).items() if k not in _FOR_ONE_LAUNCH}),
+        settings=_without_secrets({k: v for k, v in data.get("settings", {}).items() if k not in FOR_ONE_LAUNCH}),
         course=data.get("course", {}),
         plan=data.get("plan", {}),
         versions=data.get("versions", {}),
@@ -102,7 +112,7 @@ def read_run(folder: Path) -> RunRecord:
 
 def _saved_scores(folder: Path) -> dict[str, Any]:
     """Through the pointer first: the root's copy is absent while it is replaced."""
-    best = Path(str(read_object(folder / "best/pointer.json").get("folder"))).name
+    best = Path(str(read_object(folder / BEST_POINTER).get("folder"))).name
     return read_object(folder / "best" / best / SCORES) or read_object(folder / SCORES)
 
 

@@ -47,7 +47,7 @@ def task_of(model: Model) -> Task:
     """The task that the model stands for; for a user's own head, one that passes its outputs on."""
     name = model.metadata.get("task", "")
     named = TASKS.get(name)
-    if named is None and name and "columns" in model.metadata:  # trained from files, so by a plugin's task
+    if named is None and model.metadata.get("task_is_plugin"):
         if name not in plugins.available("task"):
             raise FinetuneError(
                 f"This model is for the task {name}, a plugin that is not here. Install it, register it, "

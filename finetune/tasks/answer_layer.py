@@ -8,6 +8,7 @@ from pathlib import Path
 import transformers
 from torch import nn
 
+from finetune.model.folders import module_folders
 from finetune.model.pretrained import quiet_transformers
 from finetune.model.trained_heads import saved_head
 from finetune.model.upstream import Upstream, pretrained_location
@@ -26,7 +27,7 @@ def trained_layer(settings: RunSettings, upstream: Upstream) -> tuple[nn.Linear 
         continues_itself = settings.continues and model.resolve().is_relative_to(Path(str(settings.output)).resolve())
         return head.qa_outputs, head.is_pretrained or not continues_itself
     config = upstream.transformer.config
-    if not any("ForQuestionAnswering" in name for name in config.architectures or ()):
+    if module_folders(model) or not any("ForQuestionAnswering" in name for name in config.architectures or ()):
         return None, False
     location = pretrained_location(str(settings.model), verify=False)
     with quiet_transformers():

@@ -24,7 +24,8 @@ from finetune.settings import RunSettings
 from finetune.training.callbacks import Callback
 from finetune.training.defaults import Rules
 from finetune.training.inference import Decode
-from finetune.training.scoring import Pairs, by_prefix
+from finetune.training.scored import Pairs
+from finetune.training.scoring import by_prefix
 from heads import EmptyHeads
 from heads.layout import find_labels
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,7 +55,7 @@ def _key(task: FileTask, rows: StoredRows) -> str:
         "head": getattr(model.head, "get_config", dict)(),
         "task": {name: value for name, value in model.metadata.items() if name != "columns"},
         "probe": probe,
-        "code": [transformers.__version__, _digest_of_encoding_code()],
+        "code": [transformers.__version__, _digest_of_encoding_code(getattr(task, "given", None))],
     }
     return hashlib.blake2b(json.dumps(parts, sort_keys=True, default=plain).encode(), digest_size=16).hexdigest()
 
@@ -70,10 +71,12 @@ def _describe_tokenizer(tokenizer: Any) -> dict[str, Any]:
     return rules | {name: getattr(tokenizer, name, None) for name in (*names, "src_lang", "tgt_lang")}
 
 
-def _digest_of_encoding_code() -> str:
-    """So that no upgrade reuses examples that it would make differently."""
+def _digest_of_encoding_code(plugin: type | None) -> str:
+    """So that no upgrade, and no edit of a plugin's task, reuses examples that it would make differently."""
     package = Path(__file__).parents[1]
     sources = [*package.glob("tasks/*.py"), *package.glob("reading/tasks/*.py"), *package.glob("model/*.py")]
+    own_file = getattr(sys.modules.get(plugin.__module__), "__file__", None) if plugin else None
+    sources += [Path(own_file)] if own_file and own_file.endswith(".py") else []
     return digest(path.read_text(encoding="utf-8") for path in sorted(sources))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -20,6 +19,7 @@ from finetune.model.sequential import Model
 from finetune.model.tokenization import tokenizer_lock
 from finetune.model.upstream import Upstream, pretrained_location
 from finetune.reading.notices import noticing
+from finetune.reading.surrogates import encodable
 from finetune.settings import RunSettings
 from finetune.tasks.base import FileTask
 from finetune.training.defaults import Rules
@@ -29,9 +29,6 @@ Example = dict[str, Any]
 Ids = list[int]
 
 _CHUNK = 256
-
-# JSON can hold half of an emoji, which tokenizers refuse.
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class LanguageTask(FileTask):
@@ -212,10 +209,6 @@ def own_examples(batch: MicroBatch) -> list[Example]:
 
 def is_own(example: Any) -> bool:
     return isinstance(example, Mapping) and "for_decoding" in example
-
-
-def encodable(text: str) -> str:
-    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
 
 
 def refuse_options(options: Mapping[str, Any], *known: str) -> None:

@@ -17,7 +17,7 @@ from finetune.reading.tasks.label_names import label_names
 from finetune.settings import RunSettings
 from finetune.tasks.pooled import UNKNOWN_LABEL_REMEDY, PooledTask, ranked_details, unknown_labels
 from finetune.training.defaults import Rules
-from finetune.training.scoring import Pairs
+from finetune.training.scored import Pairs
 from heads.multilabel import MultilabelHead
 
 

@@ -21,7 +21,8 @@ from finetune.reading.tasks.any_table import TableReader
 from finetune.reading.tasks.base import Reader
 from finetune.settings import RunSettings
 from finetune.tasks import base
-from finetune.training.scoring import Pairs, plain_scores
+from finetune.training.scored import Pairs
+from finetune.training.scoring import plain_scores
 
 _READERS = {name: READERS[name] for name in ("classification", "multilabel", "regression")} | {"table": TableReader}
 
@@ -81,7 +82,9 @@ class OwnTask(base.FileTask):
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         upstream = Upstream(settings.model, max_length=settings.max_length)
         shown = [row["fields"] for row in rows] if cls.given.reads == "table" else rows
-        return Model(upstream, cls.given.make_head(upstream.hidden_size, shown))
+        model = Model(upstream, cls.given.make_head(upstream.hidden_size, shown))
+        model.metadata["task_is_plugin"] = True
+        return model
 
     def encode(self, rows: Sequence[Any]) -> list[Any]:
         return super().encode([self._encoded(row, is_scored=True) for row in rows])

@@ -24,7 +24,7 @@ from finetune.tasks.answer_layer import trained_layer
 from finetune.tasks.answer_spans import Span, best_spans, token_range, window_labels, windowed
 from finetune.tasks.base import FileTask, texts_of
 from finetune.training.defaults import Rules
-from finetune.training.scoring import Pairs
+from finetune.training.scored import Pairs
 from heads.layout import IGNORED_LABEL
 from heads.span import SpanHead
 

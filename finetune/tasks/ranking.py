@@ -25,7 +25,7 @@ from finetune.settings import RunSettings
 from finetune.tasks.base import FileTask, texts_of
 from finetune.tasks.stock import required_wiring
 from finetune.training.defaults import Rules
-from finetune.training.scoring import Pairs
+from finetune.training.scored import Pairs
 from heads.layout import find_labels
 from heads.ranking import RankingHead
 

@@ -22,7 +22,7 @@ from finetune.reading.tasks.regression import LARGEST_TARGET
 from finetune.settings import RunSettings
 from finetune.tasks.pooled import PooledTask
 from finetune.training.defaults import Rules
-from finetune.training.scoring import Pairs
+from finetune.training.scored import Pairs
 from heads.labels import plain
 from heads.regression import RegressionHead
 

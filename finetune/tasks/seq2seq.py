@@ -15,12 +15,13 @@ from finetune.model.generation import generate
 from finetune.model.sequential import Model
 from finetune.model.tokenization import tokenizer_lock
 from finetune.reading.storage import Rows
+from finetune.reading.surrogates import encodable
 from finetune.settings import RunSettings
 from finetune.tasks.base import texts_of
-from finetune.tasks.language import Example, Ids, LanguageTask, encodable, own_examples
+from finetune.tasks.language import Example, Ids, LanguageTask, own_examples
 from finetune.training.defaults import Rules
 from finetune.training.inference import Decode
-from finetune.training.scoring import Pairs
+from finetune.training.scored import Pairs
 
 logger = logging.getLogger("finetune")
 

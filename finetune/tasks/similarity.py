@@ -21,7 +21,7 @@ from finetune.reading.tasks.similarity import number
 from finetune.settings import RunSettings
 from finetune.tasks.base import FileTask, texts_of
 from finetune.training.defaults import Rules
-from finetune.training.scoring import Pairs
+from finetune.training.scored import Pairs
 from heads.layout import find_labels
 from heads.similarity import SimilarityHead
 

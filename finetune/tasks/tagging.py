@@ -25,7 +25,7 @@ from finetune.tasks.tag_schemes import check_entity_tags, in_scheme, scheme_in
 from finetune.tasks.word_windows import WordWindows
 from finetune.training.defaults import Rules
 from finetune.training.inference import infer, plan_batches
-from finetune.training.scoring import Pairs
+from finetune.training.scored import Pairs
 from heads.layout import IGNORED_LABEL
 from heads.tagging import BODIES, TaggingHead
 

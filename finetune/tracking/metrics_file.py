@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from finetune.run_files import METRICS, SPEED
 from finetune.training import sealed
 from finetune.training.callbacks import Callback, Run
-from finetune.training.run_folder import METRICS, SPEED
 
 logger = logging.getLogger("finetune")
 

@@ -85,8 +85,7 @@ class ReportFile(Callback):
         if self._data and loop is not None:
             error = sys.exception()
             if error is None or error is self._earlier_error:
-                is_early = (loop.judge.stops_early or loop.progress.was_ended) and run.step < run.total_steps
-                self._data["ending"] = "stopped early" if is_early else "finished"
+                self._data["ending"] = "stopped early" if loop.has_stopped_early else "finished"
             else:
                 self._data["ending"] = "paused" if isinstance(error, Paused) else "failed"
             with self._warning_once():

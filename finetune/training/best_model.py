@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from finetune.model.folders import BEST_POINTER, MODULES
+from finetune.model.folders import MODULES
+from finetune.run_files import BEST_POINTER
 from finetune.training import sealed
 from finetune.training.run_folder import RunFolder
 from heads.storage import FORMAT_VERSION

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from finetune.run_files import SCORES
 from finetune.settings import TrainingSettings
 from finetune.training.averaging import WeightAverage
 from finetune.training.callbacks import Run
@@ -15,7 +16,6 @@ from finetune.training.numbers import as_number
 from finetune.training.optimization import Schedule
 from finetune.training.profile import Profile
 from finetune.training.progress import Progress
-from finetune.training.run_folder import SCORES
 from finetune.training.scoring import Scorer, Scores, numbers_of
 from finetune.training.selection import Selection
 from finetune.training.store import Store

@@ -64,6 +64,10 @@ class Loop:
     def is_finished(self) -> bool:
         return self.progress.is_at_end(self.settings) or self.judge.stops_early
 
+    @property
+    def has_stopped_early(self) -> bool:
+        return (self.judge.stops_early or self.progress.was_ended) and self.progress.step < self.run.total_steps
+
     def checkpoint(self) -> Path:
         self.reporter.flush()
         with self.profile("saving"):

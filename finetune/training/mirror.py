@@ -13,16 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
 from finetune.errors import FinetuneError
-from finetune.run_files import LOG, METRICS, REPORT_DATA, SPEED
+from finetune.run_files import BEST_POINTER, HYPERPARAMETERS, LOG, METRICS, PARTIAL, REPORT_DATA, RUN_DESCRIPTION, SPEED
 from finetune.training.remote_files import RemoteFiles
 from finetune.training.sealed import MANIFEST, find_damage
 from heads.storage import checksum
 
 logger = logging.getLogger("finetune")
 
-_RUN = "run.json"
-_RECORDS = (METRICS, SPEED, LOG, REPORT_DATA, "hyperparams.json")
-_POINTER = "best/pointer.json"
+_RECORDS = (METRICS, SPEED, LOG, REPORT_DATA, HYPERPARAMETERS)
 _PROBE = ".finetune-probe"
 _SEALED_NAME = re.compile(r"step-(\d+)[\w-]*")
 
@@ -48,7 +46,7 @@ class Mirror:
 
     def has_run(self) -> bool:
         """Whether a run has been pushed here."""
-        return self.read(_RUN) is not None
+        return self.read(RUN_DESCRIPTION) is not None
 
     def read(self, name: str) -> bytes | None:
         """Return a file from the top of the remote run, or None if it is not there."""
@@ -60,11 +58,13 @@ class Mirror:
 
     def check_usable(self, folder: Path) -> None:
         """Refuse, before anything is changed, a place that cannot be written or whose files are not a run's."""
-        description = self.read(_RUN)
+        description = self.read(RUN_DESCRIPTION)
         with self._trying_to("write to"):
             self._refuse_own_folder(folder)
             if description is None or b'"run_id"' not in description:
-                taken = [name for name in (_RUN, *_RECORDS, _POINTER) if self._store.read(name) is not None]
+                taken = [
+                    name for name in (RUN_DESCRIPTION, *_RECORDS, BEST_POINTER) if self._store.read(name) is not None
+                ]
                 for name in taken + self._remote_sealed("checkpoints") + self._remote_sealed("best"):
                     raise FinetuneError(
                         f"{name} in the mirror {self._shown_url} was not written by a run, and would be replaced. "
@@ -78,16 +78,16 @@ class Mirror:
         with self._trying_to("write to"):
             self._refuse_own_folder(folder)
             # Read first, so that it cannot name a folder that appears during the upload.
-            pointer = _read(folder / _POINTER)
+            pointer = _read(folder / BEST_POINTER)
             # Required: an empty or mistaken folder must not pass for a run whose checkpoints are all gone.
-            self._store.write(_RUN, (folder / _RUN).read_bytes())
+            self._store.write(RUN_DESCRIPTION, (folder / RUN_DESCRIPTION).read_bytes())
             self._upload_sealed(folder, "best")
             for name in _RECORDS:
                 if (content := _read(folder / name)) is not None:
                     self._store.write(name, content)
             self._upload_sealed(folder, "checkpoints")
             if pointer is not None:
-                self._store.write(_POINTER, pointer)
+                self._store.write(BEST_POINTER, pointer)
             for name in self._remote_sealed("checkpoints") + self._remote_sealed("best"):
                 if not (folder / name).is_dir():
                     self._remove_sealed(name)
@@ -97,7 +97,7 @@ class Mirror:
         if not self.has_run():
             return False
         with self._trying_to("download"):
-            has_local_run = (folder / _RUN).is_file()
+            has_local_run = (folder / RUN_DESCRIPTION).is_file()
             local_step = _newest_step(
                 name for name in _local_manifests(folder, "checkpoints") if not find_damage(folder / name)
             )
@@ -128,11 +128,11 @@ class Mirror:
         with self._trying_to("clear"):
             for name in self._remote_sealed("checkpoints"):
                 self._remove_sealed(name)
-            self._store.remove(_POINTER)
+            self._store.remove(BEST_POINTER)
             for name in self._remote_sealed("best"):
                 self._remove_sealed(name)
             # run.json goes last, so that what a kill leaves behind is never taken for an unused place.
-            for name in (*_RECORDS, _RUN):
+            for name in (*_RECORDS, RUN_DESCRIPTION):
                 self._store.remove(name)
 
     @contextmanager
@@ -199,9 +199,9 @@ class Mirror:
         return True
 
     def _download_mutable_files(self, folder: Path) -> None:
-        for name in (*_RECORDS, _POINTER, _RUN):
+        for name in (*_RECORDS, BEST_POINTER, RUN_DESCRIPTION):
             content = self._store.read(name)
-            if content is None or (name == _POINTER and not _points_at_whole_folder(content, folder)):
+            if content is None or (name == BEST_POINTER and not _points_at_whole_folder(content, folder)):
                 continue
             partial = _aside(folder / name)
             partial.parent.mkdir(parents=True, exist_ok=True)
@@ -259,7 +259,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _aside(path: Path) -> Path:
-    return path.with_name(f".partial-{path.name}")
+    return path.with_name(f"{PARTIAL}{path.name}")
 
 
 def _move_into_place(target: Path) -> None:

@@ -26,8 +26,9 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
         can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
         precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
     make_trainable_weights_fp32(model)
-    for adapter in adapters_of(model) if precision == "bf16" else ():  # first, or the device would need room for fp32
-        adapter.keep_frozen_in_bf16()
+    for adapter in adapters_of(model):
+        if precision == "bf16" or adapter.is_rounded:  # first, or the device would need room for fp32
+            adapter.keep_frozen_in_bf16()
     model.to(runtime.device).train()
     is_fast = _wanted_level(settings, saved, runtime) != "plain"
     paths = {upstream.choose_path(is_fast) for upstream in upstreams}

@@ -6,6 +6,8 @@ from typing import Any
 
 import fsspec
 
+from finetune.run_files import PARTIAL
+
 
 class RemoteFiles:
     """The few file operations that a mirror needs, by name under its root. None of them expands wildcards."""
@@ -53,8 +55,8 @@ class RemoteFiles:
             self._fs.pipe_file(path, content)
         else:
             parent, _, base = path.rpartition("/")
-            self._fs.pipe_file(f"{parent}/.partial-{base}", content)
-            self._fs.mv(f"{parent}/.partial-{base}", path)
+            self._fs.pipe_file(f"{parent}/{PARTIAL}{base}", content)
+            self._fs.mv(f"{parent}/{PARTIAL}{base}", path)
 
     def upload(self, source: Path, name: str) -> None:
         self._fs.put_file(str(source), self._writable_path(name))

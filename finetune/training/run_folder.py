@@ -11,8 +11,10 @@ from typing import Any
 import filelock
 
 from finetune.errors import FinetuneError
-from finetune.model.folders import BEST_POINTER, MODEL_DESCRIPTION, MODULES, listed_folders, storage_errors
+from finetune.model.folders import MODEL_DESCRIPTION, MODULES, listed_folders, storage_errors
 from finetune.run_files import (
+    BEST_POINTER,
+    HYPERPARAMETERS,
     LOG,
     METRICS,
     REPORT,
@@ -26,7 +28,6 @@ from finetune.run_files import (
 from finetune.training import sealed
 from heads.storage import FORMAT_VERSION, read_json
 
-HYPERPARAMETERS = "hyperparams.json"
 TENSORBOARD = "tensorboard"
 
 _LOCK = ".lock"

@@ -15,10 +15,10 @@ from typing import Any
 from safetensors import SafetensorError
 
 from finetune.errors import FinetuneError
+from finetune.run_files import PARTIAL
 from heads.storage import FORMAT_VERSION, checksum, write_json
 
 MANIFEST = "manifest.json"
-_PARTIAL = ".partial-"
 
 
 @contextmanager
@@ -84,7 +84,7 @@ def remove(path: Path) -> None:
 
 
 def remove_partials(folder: Path) -> None:
-    for path in folder.glob(f"{_PARTIAL}*"):
+    for path in folder.glob(f"{PARTIAL}*"):
         # Not through `remove`, whose rename may need space that a full disk lacks.
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
@@ -93,11 +93,11 @@ def remove_partials(folder: Path) -> None:
 
 
 def is_partial(path: Path) -> bool:
-    return path.name.startswith(_PARTIAL)
+    return path.name.startswith(PARTIAL)
 
 
 def aside(path: Path) -> Path:
-    return path.with_name(_PARTIAL + uuid.uuid4().hex[:12])
+    return path.with_name(PARTIAL + uuid.uuid4().hex[:12])
 
 
 def sync(path: Path) -> None:

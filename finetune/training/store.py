@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 from finetune.errors import FinetuneError
 from finetune.model.saving import restore_weights
 from finetune.model.sequential import Model
+from finetune.model.upstream import adapters_of
+from finetune.run_files import METRICS, RUN_DESCRIPTION
 from finetune.settings import TrainingSettings
 from finetune.training import sealed
 from finetune.training.best_model import BestModels
 from finetune.training.checkpoints import Checkpoints
 from finetune.training.mirror import Mirror
-from finetune.training.run_folder import METRICS, RUN_DESCRIPTION, RunFolder
+from finetune.training.run_folder import RunFolder
 from finetune.training.runtime import Runtime
 from finetune.training.state_files import read_state
 
@@ -81,7 +83,13 @@ class Store:
         self.load_weights(model, self._best.path / name)
 
     def load_weights(self, model: Model, folder: Path) -> None:
-        self._runtime.on_main(lambda: restore_weights(model, folder))
+        def restore() -> list[bool]:
+            restore_weights(model, folder)
+            return [adapter.is_rounded for adapter in adapters_of(model)]
+
+        for adapter, is_rounded in zip(adapters_of(model), self._runtime.on_main(restore), strict=True):
+            if is_rounded:  # what is shared must have one type on all processes
+                adapter.keep_frozen_in_bf16()
         self._runtime.share_model(model)
 
     def _write(self, work: Callable[[], Result]) -> Result:

@@ -1,7 +1,6 @@
 """Reads questions about contexts, with their answers."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from finetune.reading.holdout import hold_out
 from finetune.reading.inputs import Input
 from finetune.reading.notices import Notices, Tally
 from finetune.reading.storage import Row, Rows
+from finetune.reading.surrogates import encodable
 from finetune.reading.tables import Table
 from finetune.reading.tasks.answers import Answer, locate, parse_answers, parse_cell
 from finetune.reading.tasks.base import Reader, Reading, Stream, group_choice
@@ -32,7 +32,6 @@ _USUAL_NAMES = {
     "id": ("id",),
 }
 _REMEDY = "Name the question's and the context's with --text-column, and the answers' with --label-column."
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class QuestionReader(Reader):
@@ -164,15 +163,10 @@ def _row(entry: Row, columns: Mapping[str, Any], labelled: bool) -> Row:
     answers = parse_answers(
         parse_cell(entry[columns["answers"]], row["context"]), parse_cell(entry.get(columns["starts"]), "")
     )
-    return row | {"answers": [{"text": _whole(text), "answer_start": start} for text, start in answers]}
+    return row | {"answers": [{"text": encodable(text), "answer_start": start} for text, start in answers]}
 
 
 def _text(value: Any, role: str) -> str:
     if not isinstance(value, str | None):
         raise ValueError(f"the {role} is {value!r:.80}, not a text. Write it as one string")
-    return _whole(value or "")
-
-
-def _whole(text: str) -> str:
-    """JSON can hold half of an emoji, which tokenizers refuse. Its replacement keeps the offsets."""
-    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
+    return encodable(value or "")
