@@ -121,7 +121,7 @@ def test_training_goes_on_from_an_export_without_running_its_code(task, more, tm
     before, after = (finetune.load(each).predict(inputs)[0] for each in (first, second))
     assert after == pytest.approx(before, abs=1e-5)
     if more:
-        with pytest.raises(finetune.FinetuneError, match="is the base model of this run's adapter"):
+        with pytest.raises(finetune.FinetuneError, match="holds the base model, without which the adapter is lost"):
             finetune.export(second, tmp_path / "out", overwrite=True)
 
 

@@ -37,7 +37,7 @@ def compare(kind: Kind, ours: Outputs, folder: Path, as_adapter: bool) -> float:
         raise Mismatch(f"it does not load and run ({brief(error)})") from error
     finally:
         loaded.clear()  # its weights are mapped from files that are about to move
-    is_rounded = as_adapter and kind.upstream._lora_adapter._is_rounded
+    is_rounded = as_adapter and kind.upstream._lora_adapter.is_rounded
     largest = 0.0
     for name, expected in ours.items():
         found = theirs[name]

@@ -51,6 +51,9 @@ class ReportFile(Callback):
         if run.is_main and self._loop is not None:
             with self._warning_once():
                 earlier = read_object(run.output / REPORT_DATA)
+                if "ending" in earlier and run.step and self._loop.is_finished():
+                    self._data = earlier  # this launch trains nothing, so its settings and versions are not the model's
+                    return
                 resumes = {step for step in earlier.get("resumes", ()) if step <= run.step}  # later ones are undone
                 if run.step and not self._loop.is_finished():
                     resumes.add(run.step)
