@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import argparse
 import csv
+import itertools
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,9 @@ import transformers
 from sides import measure
 from workloads import MINILM, WORKLOADS, Workload, ceilings, floor_seconds
 
+from finetune.training.precision import automatic_precision
+
+MINILM_WIDTH = 384
 NAMES = {"defaults": "Trainer", "tuned": "Trainer, tuned", "compiled": "Trainer, compiled", "ours": "finetune"}
 COLUMNS = ("Workload", "Side", "ms", "Each round", "Our speed", "Tokens/s", "Peak GiB", "Floor", "Warm-up s", "Loss")
 
@@ -34,17 +39,23 @@ def output_of(*command: Any) -> str:
     return done.stdout
 
 
-def compare(name: str, data: Path, rounds: int) -> None:
-    workload = WORKLOADS[name]
-    runs: dict[str, list[dict[str, Any]]] = {side: [] for side in workload.sides}
-    peaks = []
-    for _ in range(rounds):
-        peaks.append(json.loads(output_of(Path(__file__).parent, data, name, "--side", "ceilings")))
-        for side, found in runs.items():
-            found.append(json.loads(output_of(Path(__file__).parent, data, name, "--side", side).splitlines()[-1]))
-    floor = floor_seconds(workload, runs["ours"][0]["tokens"], tuple(map(max, zip(*peaks, strict=True))))
-    for side, found in runs.items():
-        print(row(workload, side, found, statistics.median(run["seconds"] for run in runs["ours"]), floor), flush=True)
+def measured(data: Path, name: str, precision: str, side: str) -> Any:
+    output = output_of(Path(__file__).parent, data, name, "--side", side, "--precision", precision)
+    return json.loads(output.splitlines()[-1])
+
+
+def compare(name: str, data: Path, precisions: list[str], rounds: int) -> None:
+    sides = ["ceilings", *WORKLOADS[name].sides]
+    runs: dict[str, dict[str, list[Any]]] = {precision: {side: [] for side in sides} for precision in precisions}
+    for _, precision, side in itertools.product(range(rounds), precisions, sides):
+        runs[precision][side].append(measured(data, name, precision, side))
+    for precision, found in runs.items():
+        workload = replace(WORKLOADS[name], precision=precision)
+        peaks = tuple(map(max, zip(*found["ceilings"], strict=True)))
+        floor = floor_seconds(workload, found["ours"][0]["tokens"], peaks)
+        ours = statistics.median(run["seconds"] for run in found["ours"])
+        for side in workload.sides:
+            print(row(workload, side, found[side], ours, floor), flush=True)
 
 
 def row(workload: Workload, side: str, runs: list[dict[str, Any]], ours: float, floor: float) -> str:
@@ -52,7 +63,7 @@ def row(workload: Workload, side: str, runs: list[dict[str, Any]], ours: float, 
         statistics.median(run[key] for run in runs) for key in ("seconds", "peak_bytes", "warm_up")
     )
     cells = [
-        workload.title if side == "defaults" else "",
+        f"{workload.title}, {workload.precision}" if side == "defaults" else "",
         NAMES[side],
         f"{1000 * seconds:,.1f}".removesuffix(".0") if seconds < 0.1 else f"{1000 * seconds:,.0f}",
         " ".join(f"{1000 * run['seconds']:.0f}" for run in runs),
@@ -66,7 +77,7 @@ def row(workload: Workload, side: str, runs: list[dict[str, Any]], ours: float, 
     return f"| {' | '.join(cells)} |"
 
 
-def whole_command(data: Path, every: int) -> None:
+def whole_command(data: Path, every: int, precision: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         train, dev = Path(folder, "train.csv"), Path(folder, "dev.csv")
         for part, name in ((train, "train.csv"), (dev, "test.csv")):
@@ -76,16 +87,22 @@ def whole_command(data: Path, every: int) -> None:
         ours = ["--model", MINILM, "--train", train, "--dev", dev, "--output", f"{folder}/ours", "--epochs", 1]
         seconds = []
         for command in (
-            [Path(__file__).with_name("trainer_script.py"), MINILM, train, dev, f"{folder}/trainer"],
-            ["-m", "finetune", "train", *ours, "--batch-size", 32],
+            [Path(__file__).with_name("trainer_script.py"), MINILM, train, dev, f"{folder}/trainer", precision],
+            ["-m", "finetune", "train", *ours, "--batch-size", 32, "--precision", precision],
         ):
             began = time.perf_counter()
             output_of(*command)
             seconds.append(time.perf_counter() - began)
     print(
-        f"\nA whole command, one epoch on 1/{every} of Banking77: Trainer script {seconds[0]:.0f} s, "
+        f"\nA whole command, one epoch on 1/{every} of Banking77 in {precision}: Trainer script {seconds[0]:.0f} s, "
         f"finetune {seconds[1]:.0f} s, **{seconds[0] / seconds[1]:.2f}x**."
     )
+
+
+def usual_precisions(device: str) -> list[str]:
+    if device == "cuda":
+        return ["bf16"]
+    return ["fp32", "bf16"] if automatic_precision(torch.device(device), MINILM_WIDTH) == "bf16" else ["fp32"]
 
 
 def main() -> None:
@@ -95,15 +112,22 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default: {', '.join(usual)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        choices=("fp32", "bf16"),
+        default=usual_precisions(device),
+        help="of both sides; predicting is always in fp32",
+    )
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for name in set(options.names) - {*WORKLOADS, "command"}:
         parser.error(f"there is no workload named {name}")
     if options.side:
-        workload = WORKLOADS[options.names[0]]
+        workload = replace(WORKLOADS[options.names[0]], precision=options.precision[0])
         with tempfile.TemporaryDirectory() as output:
             is_run = options.side != "ceilings"
-            found = measure(workload, options.side, options.data, Path(output)) if is_run else ceilings(workload.device)
+            found = measure(workload, options.side, options.data, Path(output)) if is_run else ceilings(workload)
         print(json.dumps(found))
         return
     machine = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
@@ -111,9 +135,11 @@ def main() -> None:
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for name in options.names or usual:
         if name == "command":
-            whole_command(options.data, 4 if device == "cpu" else 1)
+            for precision in options.precision:
+                whole_command(options.data, 4 if device == "cpu" else 1, precision)
         else:
-            compare(name, options.data, options.rounds)
+            precisions = ["fp32"] if WORKLOADS[name].job == "predict" else options.precision
+            compare(name, options.data, precisions, options.rounds)
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path
             lr=LR,
             scheduler="constantlr",
             device=workload.device,
+            precision=workload.precision,
             execution="compiled" if workload.device == "cuda" else "auto",  # as a long run would be
         ).fit()
         losses = [json.loads(line)["loss_train"] for line in (output / "metrics.jsonl").read_text().splitlines()]
@@ -121,7 +122,7 @@ def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: 
         learning_rate=LR,
         lr_scheduler_type="constant",
         weight_decay=0.01,
-        bf16=on_gpu,
+        bf16=workload.precision == "bf16",
         use_cpu=not on_gpu,
         save_strategy="no",
         report_to="none",

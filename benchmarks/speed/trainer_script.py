@@ -1,4 +1,4 @@
-"""What `finetune train --epochs 1 --batch-size 32` does, as a script for the Trainer: MODEL TRAIN DEV OUTPUT."""
+"""What `finetune train --epochs 1 --batch-size 32` does, as a script for the Trainer: MODEL TRAIN DEV OUTPUT TYPE."""
 
 import csv
 import sys
@@ -18,7 +18,7 @@ def encoded(rows):
     return [{"input_ids": each, "label": labels.index(row["category"])} for each, row in zip(ids, rows, strict=True)]
 
 
-name, train, dev, output = sys.argv[1:]
+name, train, dev, output, precision = sys.argv[1:]
 labels = sorted({row["category"] for row in read(train)})
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 arguments = transformers.TrainingArguments(
@@ -26,7 +26,8 @@ arguments = transformers.TrainingArguments(
     num_train_epochs=1,
     per_device_train_batch_size=32,
     per_device_eval_batch_size=32,
-    bf16=torch.cuda.is_available(),
+    bf16=precision == "bf16",
+    use_cpu=not torch.cuda.is_available(),
     eval_strategy="epoch",
     save_strategy="epoch",
     load_best_model_at_end=True,

@@ -27,6 +27,7 @@ class Workload:
     job: str = "classify"  # or "language", "predict"
     warm_up: int = 0
     steps: int = 0
+    precision: str = "fp32"  # of every side
 
     @property
     def sides(self) -> list[str]:
@@ -85,9 +86,10 @@ def token_rows(workload: Workload, data: Path, tokenizer: Any) -> list[dict[str,
     return rows
 
 
-def ceilings(device: str) -> tuple[float, float]:
+def ceilings(workload: Workload) -> tuple[float, float]:
     """Operations a second in matrix products, and bytes a second in copies."""
-    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (1536, torch.float32)
+    device, dtype = workload.device, torch.bfloat16 if workload.precision == "bf16" else torch.float32
+    size = 8192 if device == "cuda" else 1536
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     source, target = (torch.ones(2**28 if device == "cuda" else 2**26, device=device) for _ in range(2))
 
