@@ -75,7 +75,9 @@ def test_a_stock_model_run_in_two_parts_takes_its_own_gradient(kind, family, tmp
 
 
 @pytest.mark.parametrize("half", [False, True])
-def test_the_chunked_loss_equals_torchs(half, monkeypatch):
+@pytest.mark.parametrize("softmax", [chunked_loss._SoftmaxInPlace, chunked_loss._Softmax], ids=["a CPU's", "a GPU's"])
+def test_the_chunked_loss_equals_torchs(half, softmax, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "_SoftmaxInPlace", softmax)
     monkeypatch.setattr(chunked_loss, "_CPU_LOGITS_IN_A_CHUNK", 100)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((23, 8), (30, 8), (30,))]
@@ -140,6 +142,41 @@ def test_kept_table_gradients_train_as_fresh_ones(optimizer, tmp_path):
         *(test_every_task.steps(tmp_path / each) for each in ("plain", "eager")), rtol=1e-3, atol=0
     )
     assert not model.upstream.transformer.get_input_embeddings().sparse
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_kept_output_gradients_train_as_the_models_own_loss(precision, tied, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "_CPU_LOGITS_IN_A_CHUNK", 1000)
+    monkeypatch.setattr(chunked_loss, "_CPU_ROWS_IN_A_SLICE", 7)
+    model, rows = built("causal", "llama", tie_word_embeddings=tied), token_rows("causal")
+    reference, start = copy.deepcopy(model), copy.deepcopy(model)
+    options = {"max_steps": 3, "accumulation_steps": 2, "batch_size": 3, "max_grad_norm": 0.1}
+    one_step(model, rows, tmp_path, precision=precision, **options)
+    for _ in range(3):
+        reference.zero_grad()
+        reference(**collate_padded(rows, 1)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+        torch.optim.SGD(reference.parameters(), lr=1).step()
+    for found, expected, before in zip(*(each.parameters() for each in (model, reference, start)), strict=True):
+        assert (found - expected).norm() <= (0.1 if precision == "bf16" else 1e-3) * (expected - before).norm()
+
+
+def test_a_hook_on_the_output_matrix_gets_its_gradient(tmp_path):
+    model, seen = built("causal", "gpt2"), []
+    reference = copy.deepcopy(model)
+    model.lm_head.weight.register_hook(lambda gradient: seen.append(gradient.clone()))
+    one_step(model, token_rows("causal"), tmp_path)
+    reference(**collate_padded(token_rows("causal"), 1)).loss.backward()
+    torch.testing.assert_close(seen, [reference.lm_head.weight.grad], rtol=1e-4, atol=2e-5)
+
+
+def test_half_precision_on_a_cpu_meets_few_shapes(tmp_path):
+    model, sizes = tiny.classifier(), set()
+    layer = model.upstream.transformer.encoder.layer[0].intermediate
+    layer.register_forward_hook(lambda module, inputs, _: sizes.add(module.training * inputs[0].shape[1]))
+    trained(tmp_path, model, precision="bf16")
+    assert max(sizes) > 0 and {size % 16 for size in sizes} == {0}
 
 
 def test_processes_get_like_numbers_of_tokens_and_every_example_once():

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from finetune.errors import brief
 from finetune.model.attention import EAGER_IMPLEMENTATION, IMPLEMENTATION
@@ -17,6 +19,9 @@ from finetune.model.grouped_attention import GroupedAttention
 from heads.layout import Layout
 
 TokenInputs = Mapping[str, Tensor]  # each [tokens]
+
+# In half precision a CPU compiles, and keeps, a kernel for each shape of product.
+_CPU_HALF_TOKEN_STEP = 16
 
 
 def first_position(encoder: Any) -> int:
@@ -33,12 +38,27 @@ def has_position_table(model: Any) -> bool:
 
 def run_packed(encoder: Any, inputs: TokenInputs, layout: Layout, flash: torch.dtype | None = None) -> Tensor:
     """One call on one row of tokens, with flash attention if its type is given. Returns `[tokens, hidden]`."""
+    tokens = len(layout.positions)
+    is_half_on_cpu = flash is None and layout.positions.is_cpu and torch.is_autocast_enabled("cpu")
+    if is_half_on_cpu and (filler := -tokens % _CPU_HALF_TOKEN_STEP):
+        inputs = {name: functional.pad(values, (0, filler)) for name, values in inputs.items()}
+        return run_packed(encoder, inputs, _with_filler(layout, filler))[:tokens]
     kernel = GroupedAttention(layout) if flash is None else FlashAttention(layout, flash)
     row = {"position_ids": layout.positions + first_position(encoder), **inputs}
     # transformers hands a 4D mask on as it is; without one it would build a tokens x tokens mask.
     placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=layout.positions.device)
     batch = {name: values[None] for name, values in row.items()}
     return _states(encoder, **batch, attention_mask=placeholder, packed_kernel=kernel).squeeze(0)
+
+
+def _with_filler(layout: Layout, filler: int) -> Layout:
+    return replace(
+        layout,
+        positions=functional.pad(layout.positions, (0, filler)),
+        sequence_ids=functional.pad(layout.sequence_ids, (0, filler), value=layout.sequences),
+        group_slots=functional.pad(layout.group_slots, (0, filler)),
+        known_lengths=None,
+    )
 
 
 def run_padded(encoder: Any, inputs: TokenInputs, layout: Layout, pad_id: int) -> Tensor:

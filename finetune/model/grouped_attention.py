@@ -92,6 +92,9 @@ class _Gather(torch.autograd.Function):
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None, pattern: Pattern) -> Tensor:
+    if queries.is_cpu and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):  # half precision would compile a kernel for each group's shape
+            return _attend(queries.float(), keys.float(), values.float(), allowed, pattern).to(values.dtype)
     causal, rate = pattern.causal and allowed is None, pattern.dropout
     is_grouped = keys.shape[1] != queries.shape[1]
     if not rate or is_grouped or queries.device.type != "cpu":
