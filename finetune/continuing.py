@@ -10,6 +10,7 @@ from typing import Any
 from finetune import plugins
 from finetune.errors import FinetuneError
 from finetune.head_options import spelt, weights_of
+from finetune.model import kept_bases
 from finetune.reading.inputs import absolute
 from finetune.settings import FOR_ONE_LAUNCH, RunSettings
 from finetune.training import sealed
@@ -40,11 +41,12 @@ def check_base_model(settings: RunSettings) -> None:
 
 
 def with_reachable_model(settings: RunSettings) -> RunSettings:
-    """A checkpoint holds the whole model, so a run goes on where the folder of its base model is gone."""
+    """A run goes on where the folder of its base model is gone: a checkpoint holds the whole model, or names a copy."""
     base = Path(str(settings.model))
     if settings.continues and base.is_absolute() and not base.exists():
         checkpoint = Checkpoints(Path(str(settings.output))).choose(None)
-        return dataclasses.replace(settings, model=str(checkpoint or base))
+        kept = checkpoint and kept_bases.base_of(checkpoint)
+        return dataclasses.replace(settings, model=str(kept or checkpoint or base))
     return settings
 
 

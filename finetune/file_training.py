@@ -49,7 +49,7 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
         check_head(name, weight)
     if settings.lora:
         import_peft()
-    jobs = {name: Job(each) for name, each in settings_by_head(with_reachable_model(settings)).items()}
+    jobs = {name: _job(name, each) for name, each in settings_by_head(with_reachable_model(settings)).items()}
     model = _build(jobs, settings)
 
     def of_each(value: Any) -> Any:
@@ -77,6 +77,12 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     return _with_test_scores(result, model, tested) if tested and is_main_process() else result
 
 
+def _job(name: str, settings: RunSettings) -> Job:
+    if name:
+        logger.info("The head %s:", name)
+    return Job(settings)
+
+
 def _build(jobs: Mapping[str, Job], settings: RunSettings) -> Model:
     checkpoint = latest_checkpoint(settings)
     (first, job), *others = jobs.items()
@@ -94,6 +100,9 @@ def _build(jobs: Mapping[str, Job], settings: RunSettings) -> Model:
         with keeping_random_state(choose_device(settings.device)):
             set_seed(settings.seed)
             upstream.add_lora(settings.lora_rank, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
+        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        every = sum(weight.numel() for weight in model.parameters())
+        logger.info("LoRA of rank %d: training %s of %s weights.", settings.lora_rank, f"{trained:,}", f"{every:,}")
     if settings.freeze_upstream:
         upstream.transformer.base_model.requires_grad_(False)
         if not any(weight.requires_grad for weight in model.parameters()):

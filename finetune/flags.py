@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from finetune.errors import FinetuneError
-from finetune.settings import Settings, flag, type_hints, value_type
+from finetune.settings import Settings, closest_option, flag, type_hints, value_type
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,6 +19,18 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """argparse would leave a command's unknown flags to the top parser, whose help lists none."""
+        found, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            flags = {each.lstrip("-").replace("-", "_"): each for each in self._option_string_actions}
+            close = closest_option(name.lstrip("-").replace("-", "_"), flags) if name.startswith("-") else None
+            self.error(
+                f"unrecognized arguments: {' '.join(unknown)}" + (f" (did you mean {flags[close]}?)" if close else "")
+            )
+        return found, unknown
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"Error: {message}. See {self.prog} --help.\n")
@@ -53,4 +65,6 @@ def read_config(path: str) -> dict[str, Any]:
         raise FinetuneError(f"Cannot read the config file {path}: {error.strerror}. Check --config.") from None
     except ValueError as error:
         raise FinetuneError(f"{path} is not valid TOML: {error}.") from None
+    if isinstance(content.get("head"), dict):
+        raise FinetuneError(f"{path} has a table [head]. For several heads, write [heads.NAME].")
     return {key.replace("-", "_"): value for key, value in content.items()}

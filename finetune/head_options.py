@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from finetune.errors import FinetuneError
-from finetune.settings import ReadingSettings, RunSettings, TaskSettings, flag
+from finetune.settings import ReadingSettings, RunSettings, TaskSettings, closest_option, flag
 
 _FILES = ("train", "dev", "test")
 _OF_A_HEAD = (
@@ -30,6 +30,10 @@ def settings_by_head(settings: RunSettings) -> dict[str, RunSettings]:
         if not isinstance(options, Mapping):
             raise FinetuneError(f"heads.{name} must be a table of options, such as train and task, not {options!r}.")
         own = {key: value for key, value in spelt(options).items() if key != "weight"}
+        if unknown := [key for key in own if key not in settings.part(RunSettings)]:
+            close = closest_option(unknown[0], ("weight", *_OF_A_HEAD))
+            remedy = f"Did you mean {close!r}?" if close else f"A head takes: weight, {', '.join(_OF_A_HEAD)}."
+            raise FinetuneError(f"The head {name}: There is no option {unknown[0]!r}. {remedy}")
         instead = {"dev_fraction": None} if own.get("dev") else {}
         try:
             found[name] = RunSettings.of(settings.part(RunSettings) | instead | own | {"heads": None})

@@ -86,6 +86,8 @@ def find(kind: Kind, name: str, built_in: Collection[str] = ()) -> Any:
     points = {point.value: point for point in _points(kind) if point.name == name}
     if len(points) > 1:
         raise FinetuneError(f"Several packages have a {kind} named {name!r}. Give one of: {', '.join(points)}.")
+    if name.endswith(".py"):
+        raise FinetuneError(f"--{kind}: add the name of a function or class in that file, as in {name}:Name.")
     if not points:
         raise _unknown(kind, name, built_in)
     with _importing(*points):

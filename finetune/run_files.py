@@ -17,6 +17,8 @@ HYPERPARAMETERS = "hyperparams.json"
 BEST_POINTER = "best/pointer.json"
 REPORT = "report.html"
 REPORT_DATA = "finetune_report.json"
+KEPT_BASES = "base"
+EXPORT_LISTING = "finetune_export.json"
 
 PARTIAL = ".partial-"
 """Starts the name of an unfinished write, which the next launch removes."""

@@ -42,8 +42,8 @@ def run(settings: RunSettings, launched_at: float | None = None) -> Result:
     for name in ("model", "train" if settings.heads is None else "heads", "output"):
         if getattr(settings, name) is None:
             raise FinetuneError(f"{flag(name)} ({name}=) is required.")
-    for each in settings_by_head(settings).values():
-        _check_files(each)
+    for head, each in settings_by_head(settings).items():
+        _check_files(each, head)
     if settings.processes > 1 and "WORLD_SIZE" not in os.environ:
         return launch(settings, launched_at)
     with run_log():
@@ -92,11 +92,12 @@ def _by_name(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return named
 
 
-def _check_files(settings: RunSettings) -> None:
+def _check_files(settings: RunSettings, head: str) -> None:
     files = [(name, path) for name in ("train", "dev") for path in getattr(settings, name) or ()]
     for name, path in (*files, ("test", settings.test), ("label_names", settings.label_names)):
         if path not in (None, STANDARD_INPUT) and not could_exist(str(path)):
-            raise FinetuneError(f"There is no file {path}. Check the path given to {flag(name)}.")
+            given = f"{name} in [heads.{head}], which is relative to the working folder" if head else flag(name)
+            raise FinetuneError(f"There is no file {path}. Check the path given to {given}.")
         if path is not None and (path == STANDARD_INPUT or Path(path).is_fifo()):
             raise FinetuneError(f"{flag(name)} cannot be a pipe, since resuming reads it again. Save it to a file.")
     if settings.dev is not None and settings.dev_fraction is not None:

@@ -9,7 +9,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, Self
@@ -40,6 +40,10 @@ def option(default: Any, help: str, *, metavar: str | None = None, **bounds: flo
     return field(default=default, metadata={"help": help, "metavar": metavar, "bounds": bounds})
 
 
+def closest_option(name: str, names: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(_NAMES_ELSEWHERE.get(name, name), list(names), 1, 0.7)), None)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -62,8 +66,8 @@ class Settings:
     def of(cls, values: Mapping[str, Any]) -> Self:
         names = [each.name for each in dataclasses.fields(cls)]
         for name in values.keys() - names:
-            close = difflib.get_close_matches(_NAMES_ELSEWHERE.get(name, name), names, 1, 0.7)
-            remedy = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(names)}."
+            close = closest_option(name, names)
+            remedy = f"Did you mean {close!r}?" if close else f"The options are: {', '.join(names)}."
             raise FinetuneError(f"There is no option {name!r}. {remedy}")
         return cls(**values)
 

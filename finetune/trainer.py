@@ -26,7 +26,7 @@ from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream, keep_bases_out_of
 from finetune.predictor import Predictor
 from finetune.result import Result
-from finetune.run_files import LOG
+from finetune.run_files import KEPT_BASES, LOG
 from finetune.settings import TrainingSettings
 from finetune.tasks.several import OneHead, SeveralHeads
 from finetune.tracking.choosing import tell_trackers, trackers, want_samples
@@ -136,7 +136,7 @@ class Trainer:
         if settings.get("overwrite"):
             settings = {"resume": False} | settings
         chosen = TrainingSettings.of(self._settings.part(TrainingSettings) | settings)
-        keep_bases_out_of(self._output, self.model)
+        keep_bases_out_of(self._output, self.model, None if chosen.overwrite else self._output / KEPT_BASES)
         interruption = Interruption(chosen, self._caller.launched_at or time.time())
         runtime = Runtime(chosen.device)
         store = Store(self._output, chosen, runtime, self._caller.used_folder_remedies)
@@ -156,6 +156,7 @@ class Trainer:
             self._eval_batch_size = loop.settings.eval_batch_size or loop.settings.batch_size
             with interruption.listening():
                 store.begin(saved, loop.judge.selection.saved_folder, command=self._caller.command)
+                store.keep_bases(self.model)
                 self._settings = dataclasses.replace(
                     chosen, resume=True, overwrite=False, checkpoint=None, allow_changes=False, until=None
                 )
@@ -199,7 +200,7 @@ class Trainer:
                 self._output,
             )
         elif loop.is_finished():
-            logger.info("The run in %s has no steps left.", self._output)
+            logger.info("The run in %s has no steps left. To go on, raise --epochs (epochs=).", self._output)
         else:
             if saved is not None and saved.state is not None:
                 logger.info("Continuing from %s.", saved.folder)
@@ -208,7 +209,8 @@ class Trainer:
             if is_own and selection.metric and selection.greater_is_better is None:
                 best = "highest" if selection.prefers_greater else "lowest"
                 logger.info(
-                    "Going by its name, the %s %s is the best; greater_is_better= settles it.", best, selection.metric
+                    "Going by its name, the %s %s is the best; --greater-is-better (greater_is_better=) settles it.",
+                    *(best, selection.metric),
                 )
         try:
             loop.train()
@@ -289,6 +291,8 @@ def _describe_plan(loop: Loop) -> str:
     epochs = f" ({settings.epochs} epochs)" if settings.epochs else ""
     unit = "batches" if windows.source.holds_batches else "examples"
     rates = "" if settings.lr is None else f", learning rate {settings.lr:g} (head {settings.head_lr:g})"
+    if settings.lr is not None and not any(each.requires_grad for each in loop.run.model.upstream.parameters()):
+        rates = f", learning rate {settings.head_lr:g} for the head alone"
     processes = f" in {plan['processes']} processes" if plan["processes"] > 1 else ""
     return (
         f"Training for {loop.run.total_steps} steps{epochs} of {windows.items_in_a_step()} {unit}{rates}, "

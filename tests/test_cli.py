@@ -270,6 +270,29 @@ def test_a_decoder_is_pooled_at_its_last_token(train, tmp_path):
     assert predictor.predict([""])[0]["label"] in tiny.LABELS
 
 
+@pytest.mark.parametrize(
+    ("slip", "meant"), [("--epoch", "--epochs"), ("--batch_size", "--batch-size"), ("--learning-rate", "--lr")]
+)
+def test_a_mistyped_flag_is_answered_with_the_nearest(slip, meant, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", slip, "3"])
+    assert f"(did you mean {meant}?). See finetune train --help." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('[heads.topic]\ntrain = "a.csv"\nwieght = 2', "Did you mean 'weight'?"),
+        ('[head.topic]\ntrain = "a.csv"', "write [heads.NAME]"),
+        ('[heads.topic]\ntrain = "absent.csv"', "train in [heads.topic]"),
+    ],
+)
+def test_a_slip_in_a_heads_table_is_named(config, message, tmp_path, capsys):
+    (tmp_path / "run.toml").write_text(config)
+    assert main(["train", "--config", str(tmp_path / "run.toml"), "--model", "m", "--output", str(tmp_path / "o")]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_help_imports_no_torch():
     script = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; from finetune.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "train", "--help"], capture_output=True, text=True, timeout=60)

@@ -189,6 +189,18 @@ def test_the_card_tells_of_the_run_and_of_nothing_private(bert_folder, tmp_path)
     assert not [name for name, content in files(folder).items() if str(tmp_path.parent).encode() in content]
 
 
+def test_an_unfinished_run_exports_with_a_warning(tmp_path, caplog):
+    options = sample("classification", tmp_path) | {"eval_steps": 1, "output": tmp_path / "run"}
+    finetune.export(finetune.train(**options).output, tmp_path / "whole")
+    assert "not finished" not in caplog.text
+    with pytest.raises(finetune.Paused):
+        finetune.resume(tmp_path / "run", epochs=9, until="2001-01-01")
+    finetune.export(tmp_path / "run", tmp_path / "half")
+    assert "not finished" in caplog.text
+    with pytest.raises(finetune.FinetuneError, match="is an export"):
+        finetune.load(tmp_path / "half")
+
+
 def test_only_an_earlier_export_is_replaced(tmp_path, monkeypatch):
     coded = saved(joined(body(), classifier()), tmp_path / "coded")
     stock = saved(joined(body(), classifier(pooling="first", body="pooler")), tmp_path / "stock")

@@ -210,6 +210,40 @@ def test_nothing_replaces_the_base_model_of_an_adapter(options, tmp_path):
     assert_identical(tiny.weights(finetune.Model.load(adapted)), tiny.weights(model))
 
 
+@pytest.mark.parametrize("kind", ["whole", "lora", "lora on a run", "export", "saved"])
+def test_an_adapter_outlives_the_run_or_export_that_it_was_trained_on(kind, options, tmp_path):
+    def train(name, model, lora=True, **more):
+        chosen = options | {"model": model, "lora": lora, "lora_rank": 2 if lora else 16, "trial_batches": 0}
+        return finetune.train(output=tmp_path / "runs" / name, **chosen | more).output
+
+    root = train("root", options["model"], False) if kind == "lora on a run" else options["model"]
+    base = first = train("first", root, kind.startswith("lora"))
+    if kind == "export":
+        base = finetune.export(first, tmp_path / "runs/export")
+    if kind == "saved":
+        finetune.Model.load(first).save(base := tmp_path / "runs/saved")
+    whole = train("whole", base)
+    expected = tiny.weights(finetune.Model.load(whole))
+    for name in ("paused", "orphan"):
+        with pytest.raises(finetune.Paused):
+            train(name, base, until="2001-01-01")
+    assert all(".lora_" in name for name in saved_names(whole))
+
+    finetune.resume(first, epochs=4)
+    if kind == "export":
+        finetune.export(first, base, overwrite=True)
+    if kind == "saved":
+        finetune.Model.load(first).save(base)
+    assert_identical(tiny.weights(finetune.Model.load(whole)), expected)
+    assert_identical(tiny.weights(finetune.Model.load(finetune.resume(tmp_path / "runs/paused").output)), expected)
+
+    for name in ("paused", "orphan"):
+        shutil.move(tmp_path / "runs" / name, tmp_path)
+    shutil.rmtree(tmp_path / "runs")
+    assert_identical(tiny.weights(finetune.Model.load(tmp_path / "paused")), expected)
+    assert_identical(tiny.weights(finetune.Model.load(finetune.resume(tmp_path / "orphan").output)), expected)
+
+
 def test_a_finished_run_is_told_where_its_base_model_went(options, tmp_path):
     run = finetune.train(output=tmp_path / "run", **options).output
     expected = tiny.weights(finetune.Model.load(run))

@@ -12,10 +12,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from finetune.errors import FinetuneError
+from finetune.run_files import EXPORT_LISTING
 from finetune.training import sealed
 from heads.storage import write_json
-
-LISTING = "finetune_export.json"
 
 
 def check_destination(output: Path, overwrite: bool) -> None:
@@ -23,7 +22,7 @@ def check_destination(output: Path, overwrite: bool) -> None:
         raise FinetuneError(f"{_nearest(output)} is not a folder. Give another place to export to.")
     if not output.exists() or all(map(sealed.is_partial, output.iterdir())):
         return
-    if not (output / LISTING).is_file():
+    if not (output / EXPORT_LISTING).is_file():
         raise FinetuneError(f"{output} is not empty, and holds no export to replace. Give a new or empty folder.")
     if not overwrite:
         raise FinetuneError(f"{output} holds an export already. Pass --overwrite to replace it, or give a new folder.")
@@ -37,9 +36,11 @@ def writing(output: Path) -> Iterator[Path]:
         aside.mkdir()
         yield aside
         names = sorted(path.relative_to(aside).as_posix() for path in aside.rglob("*") if path.is_file())
-        write_json(aside / LISTING, {"files": names})
+        write_json(aside / EXPORT_LISTING, {"files": names})
         for name in names:
-            shutil.copymode(aside / LISTING, aside / name)  # safetensors writes files that only their owner reads
+            shutil.copymode(
+                aside / EXPORT_LISTING, aside / name
+            )  # safetensors writes files that only their owner reads
             sealed.sync(aside / name)
         if output.exists():
             _replace(output, aside, names)
@@ -59,13 +60,13 @@ def _replace(output: Path, aside: Path, names: list[str]) -> None:
         if name not in earlier and os.path.lexists(output / name):
             raise FinetuneError(f"{output / name} was not written by an export, and would be replaced. Move it away.")
     # A kill part-way must leave neither a mix of two models nor files without an owner.
-    sealed.replace_json(output / LISTING, {"files": sorted({*earlier, *names})})
+    sealed.replace_json(output / EXPORT_LISTING, {"files": sorted({*earlier, *names})})
     for name in earlier:
         (output / name).unlink(missing_ok=True)
         if (folder := (output / name).parent) != output:
             with suppress(OSError):  # while it holds other files
                 folder.rmdir()
-    for name in (*names, LISTING):
+    for name in (*names, EXPORT_LISTING):
         (output / name).parent.mkdir(exist_ok=True)
         (aside / name).replace(output / name)
 
@@ -73,12 +74,14 @@ def _replace(output: Path, aside: Path, names: list[str]) -> None:
 def _listed(output: Path) -> list[str]:
     """The listing may have come from elsewhere, so a name that leads out of the folder does not count."""
     try:
-        names = json.loads((output / LISTING).read_bytes())["files"]
+        names = json.loads((output / EXPORT_LISTING).read_bytes())["files"]
         return [name for name in names if (output / name).parent.resolve().is_relative_to(output.resolve())]
     except FileNotFoundError:
         return []
     except (ValueError, LookupError, TypeError):
-        raise FinetuneError(f"{output / LISTING} is damaged, so its files are unknown. Give a new folder.") from None
+        raise FinetuneError(
+            f"{output / EXPORT_LISTING} is damaged, so its files are unknown. Give a new folder."
+        ) from None
 
 
 def _nearest(path: Path) -> Path:

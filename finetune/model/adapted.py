@@ -10,14 +10,15 @@ import torch
 import transformers
 
 from finetune.errors import FinetuneError
-from finetune.model import origins, pretrained
+from finetune.model import kept_bases, origins, pretrained
 from finetune.model.folders import module_folders, storage_errors
 from finetune.model.lora import Adapter
 from finetune.run_files import RUN_DESCRIPTION, read_object
 
 
 def load_adapted(folder: Path, cls: Any, saved: Mapping[str, Any]) -> tuple[Any, Adapter]:
-    name, config = _present_place(saved["base"]["name"], folder), cls.config_class.from_pretrained(folder)
+    name = kept_bases.stand_in(saved["base"], folder) or _present_place(saved["base"]["name"], folder)
+    config = cls.config_class.from_pretrained(folder)
     if name is None:
         with torch.random.fork_rng(devices=[]):
             model = cls._from_config(config, dtype=torch.float32)

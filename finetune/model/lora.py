@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from finetune.errors import FinetuneError
-from finetune.model import half_layers, origins, own_head, pretrained
+from finetune.model import half_layers, kept_bases, origins, own_head, pretrained
 from finetune.model.folders import ADAPTER_WEIGHTS
 from finetune.model.origins import Origin
 
@@ -24,9 +24,7 @@ class Adapter:
     def __init__(self, model: Any, shape: Mapping[str, Any], origin: Origin, own_names: set[str]) -> None:
         self._model, self.shape, self.origin, self._own_names = model, dict(shape), origin, own_names
         self.is_rounded = False
-        self._checksums = origin.checksums
-        if ADAPTER_WEIGHTS in origin.checksums:
-            self._checksums = {name: origins.checksum(weight) for name, weight in self._weights().items()}
+        self._checksums = self._checksums_of_origin()
         self._checked: dict[str, tuple[Any, ...]] = {}
         peft = import_peft()
         model.requires_grad_(False)
@@ -112,7 +110,11 @@ class Adapter:
         is_newer = base.name == self.origin.name and base.revision not in (None, self.origin.revision)
         if is_newer or (self._own_names - weights.keys()) & base.checksums.keys():
             self._go_back_to(base if is_newer else self.origin, weights.keys())
-        if origins.mismatch(self.origin.name, present, base.checksums, weights.keys()):
+        is_other = origins.mismatch(self.origin.name, present, base.checksums, weights.keys())
+        if is_other and (kept := kept_bases.stand_in(saved["base"], folder)):
+            self._go_back_to(base._replace(name=kept), weights.keys())
+            is_other = origins.mismatch(kept, present, base.checksums, weights.keys())
+        if is_other:
             raise FinetuneError(
                 f"The adapter in {folder} was trained on other weights than {self.origin.name} holds now. "
                 "Bring back the base model as it was."
@@ -152,14 +154,21 @@ class Adapter:
         return twin._model.state_dict()
 
     def _go_back_to(self, base: Origin, replaced: Collection[str]) -> None:
-        """The hub has a newer revision than the run began with, or frozen weights were trained after the save."""
+        """The base model is newer than the run began with, or frozen weights were trained after the save."""
         kind, config = type(self._model), self._model.config
-        published, _ = pretrained.load_published(kind, str(base.name), base.revision, config, "auto")
+        published, absent = pretrained.load_published(kind, str(base.name), base.revision, config, "auto")
         present = self._weights()
         for name, weight in origins.weights_of(published).items():
-            if name in base.checksums and name not in replaced:
+            is_from_base = name not in absent if ADAPTER_WEIGHTS in base.checksums else name in base.checksums
+            if is_from_base and name not in replaced:
                 present[name].copy_(weight)
-        self.origin, self._checksums = base, base.checksums
+        self.origin = base
+        self._checksums = self._checksums_of_origin()
+
+    def _checksums_of_origin(self) -> dict[str, int]:
+        if ADAPTER_WEIGHTS not in self.origin.checksums:
+            return self.origin.checksums
+        return {name: origins.checksum(weight) for name, weight in self._weights().items()}
 
     def _trained_names(self) -> set[str]:
         named = self._model.named_parameters()

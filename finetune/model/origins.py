@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from finetune.errors import FinetuneError
-from finetune.model import pretrained
+from finetune.model import kept_bases, pretrained
 from finetune.model.folders import ADAPTER_WEIGHTS
 from heads import storage
 
@@ -66,16 +66,18 @@ def mismatch(
     )
 
 
-def refuse_replacing(name: str | None, target: Path) -> None:
-    """Before writing to `target`. The base may be an adapter too, with a base of its own."""
+def refuse_replacing(name: str | None, target: Path, spared: Path | None) -> None:
+    """Before writing to all of `target` but `spared`. The base may be an adapter too, with a base of its own."""
     while name is not None and Path(name).is_dir():
         base, is_ours = Path(name).resolve(), Path(name, storage.DESCRIPTION).exists()
+        if spared is not None and base.is_relative_to(spared.resolve()):
+            return
         if base == target.resolve() or (is_ours and base.is_relative_to(target.resolve())):
             raise FinetuneError(
                 f"{target} holds the base model, without which the adapter is lost. Give another folder."
             )
-        lora = storage.read_json(base / storage.DESCRIPTION, "config")["config"].get("lora") if is_ours else None
-        name = lora and lora["base"]["name"]
+        below = kept_bases.saved_base(base)
+        name = None if below is None else below["name"]
 
 
 def weights_of(model: Any) -> dict[str, Tensor]:

@@ -195,7 +195,9 @@ def _loading(what: str, name: str) -> Iterator[None]:
         with quiet_transformers(hide_progress=Path(name).is_dir() or not sys.stderr.isatty()):
             yield
     except Exception as error:  # damaged files raise anything, down to a bare Exception from tokenizers
-        reason = str(error).strip().partition("\n")[0]
+        reason, path = str(error).strip().partition("\n")[0], Path(name)
+        if len(path.parts) > 1 and path.parent.is_dir() and not path.exists():
+            reason = f"There is no folder {name}. As a name: {reason}"
         raise FinetuneError(
             f"Cannot load the {what} {name!r}. Give a model's name on huggingface.co, such as "
             f"sentence-transformers/all-MiniLM-L6-v2, or a folder that holds one. ({reason})"

@@ -20,6 +20,7 @@ from finetune.model.folders import (
     storage_errors,
 )
 from finetune.model.upstream import Upstream
+from finetune.run_files import EXPORT_LISTING
 from heads import storage
 
 _BUILT_IN = {"Upstream": Upstream} | {name: getattr(heads, name) for name in heads.__all__}
@@ -53,6 +54,10 @@ def load_modules(folder: Path, parts: list[Any]) -> list[nn.Module]:
     instances = [part for part in parts if not isinstance(part, type)]
     with storage_errors():
         root = model_root(folder)
+        if (root / EXPORT_LISTING).exists():
+            raise FinetuneError(
+                f"{folder} is an export, for use without this toolkit (see its README.md). Give its run instead."
+            )
         if not (root / MODULES).exists():
             raise FinetuneError(f"{folder} holds no saved model. Give the output folder of a run that has saved one.")
         storage.read_json(root / MODEL_DESCRIPTION, "metadata", "tied")

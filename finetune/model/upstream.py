@@ -252,9 +252,9 @@ def adapters_of(model: nn.Module) -> list[Adapter]:
     ]
 
 
-def keep_bases_out_of(target: Path, model: nn.Module) -> None:
+def keep_bases_out_of(target: Path, model: nn.Module, spared: Path | None = None) -> None:
     for adapter in adapters_of(model):
-        origins.refuse_replacing(adapter.origin.name, target)
+        origins.refuse_replacing(adapter.origin.name, target, spared)
 
 
 def make_trainable_weights_fp32(module: nn.Module) -> None:

@@ -72,7 +72,7 @@ class Console(Callback):
         logger.info(
             "Dev after step %d, epoch %d: %s | best %s %s | patience used %d%s | took %s",
             *(record["step"], record["epoch"], format_scores(scores), name.removeprefix("best_score_for_")),
-            *("none" if best is None else f"{best:.4f}", record["patience_used"]),
+            *("none yet" if best is None else f"{best:.4f}", record["patience_used"]),
             *(f"/{self._patience}" if self._patience else "", format_duration(now - self._evaluated)),
         )
         self._evaluated = now

@@ -8,6 +8,7 @@ import time
 from contextlib import AbstractContextManager
 from typing import Any
 
+from finetune.ranks import is_main_process
 from finetune.settings import TrainingSettings
 from finetune.signals import handling_pause_signals
 from finetune.times import parse_deadline, parse_duration
@@ -55,8 +56,8 @@ class Interruption:
         if number == signal.SIGINT:
             if self._first_interrupt is None:
                 self._first_interrupt = time.monotonic()
-                # Not through logging, whose lock the interrupted code may hold.
-                os.write(2, b"\nFinishing the step and saving. Press Ctrl-C again to stop at once.\n")
+                if is_main_process():  # not through logging, whose lock the interrupted code may hold
+                    os.write(2, b"\nFinishing the step and saving. Press Ctrl-C again to stop at once.\n")
             elif time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
                 raise KeyboardInterrupt
         self._signal = signal.Signals(number).name

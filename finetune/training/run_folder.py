@@ -15,6 +15,7 @@ from finetune.model.folders import MODEL_DESCRIPTION, MODULES, listed_folders, s
 from finetune.run_files import (
     BEST_POINTER,
     HYPERPARAMETERS,
+    KEPT_BASES,
     LOG,
     METRICS,
     REPORT,
@@ -37,6 +38,7 @@ _OWN_PATTERNS = (
     "checkpoints/set-aside-*",
     BEST_POINTER,
     "best/step-*",
+    f"{KEPT_BASES}/kept-*",
     f"{TENSORBOARD}/events.out.*",
 )
 
@@ -68,8 +70,11 @@ class RunFolder:
             raise FinetuneError(f"The output {self.path} is a file. Give a folder.")
         entries = [path for path in self.path.glob("*") if path.name != _LOCK and not sealed.is_partial(path)]
         if entries and not (continues or overwrite):
-            held = "already holds a run" if self.description() else "is not empty"
-            raise FinetuneError(f"The output folder {self.path} {held}. {remedies}")
+            if self.description():
+                raise FinetuneError(f"The output folder {self.path} already holds a run. {remedies}")
+            raise FinetuneError(
+                f"The output folder {self.path} is not empty. {remedies} Only a run's own files are ever replaced."
+            )
         is_ours = self.description() or (self.path / MODEL_DESCRIPTION).exists()
         if is_ours or (continues and self.has_model()):
             return
@@ -103,7 +108,7 @@ class RunFolder:
             lock.release()
 
     def remove_partials(self) -> None:
-        for folder in (self.path, self.path / "checkpoints", self.path / "best"):
+        for folder in (self.path, self.path / "checkpoints", self.path / "best", self.path / KEPT_BASES):
             sealed.remove_partials(folder)
 
     def clear(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from finetune.errors import FinetuneError
+from finetune.model import kept_bases
 from finetune.model.saving import restore_weights
 from finetune.model.sequential import Model
 from finetune.model.upstream import adapters_of
@@ -55,6 +56,18 @@ class Store:
     def begin(self, saved: Saved | None, best_folder: str | None, **facts: Any) -> None:
         """The first change to the folder, once every check has passed: make it what it was at `saved`."""
         self._write(lambda: self._begin(saved, best_folder, facts))
+
+    def keep_bases(self, model: Model) -> None:
+        def keep() -> None:
+            for base, source in (
+                link for each in adapters_of(model) for link in kept_bases.chain(each.origin._asdict())
+            ):
+                if not (target := kept_bases.place_in(self.folder.path, base)).exists():
+                    with sealed.sealing(target, {}) as folder:
+                        kept_bases.link_files(source, folder)
+
+        if adapters_of(model):
+            self._write(keep)
 
     def best_damage(self, name: str) -> str | None:
         return self._runtime.on_main(lambda: sealed.find_damage(self._best.path / name))
