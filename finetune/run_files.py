@@ -43,9 +43,13 @@ def read_object(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
+def aside(path: Path) -> Path:
+    return path.with_name(PARTIAL + uuid.uuid4().hex[:12])
+
+
 def replace_text(path: Path, text: str) -> None:
     """A reader sees the old text or the new. It does not wait for the disk, since training needs neither."""
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}")
+    partial = aside(path)
     try:
         partial.write_text(text, encoding="utf-8", errors="replace")  # JSON can hold half of an emoji
         partial.replace(path)

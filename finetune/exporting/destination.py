@@ -11,6 +11,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from finetune import run_files
 from finetune.errors import FinetuneError
 from finetune.run_files import EXPORT_LISTING
 from finetune.training import sealed
@@ -31,16 +32,15 @@ def check_destination(output: Path, overwrite: bool) -> None:
 @contextmanager
 def writing(output: Path) -> Iterator[Path]:
     """Yields a folder to fill. Unless an error leaves it, its files then become those of `output`."""
-    aside = sealed.aside(_nearest(output) / "export")  # on the same file system, and needing no new parents yet
+    aside = run_files.aside(_nearest(output) / "export")  # on the same file system, and needing no new parents yet
     try:
         aside.mkdir()
         yield aside
         names = sorted(path.relative_to(aside).as_posix() for path in aside.rglob("*") if path.is_file())
         write_json(aside / EXPORT_LISTING, {"files": names})
         for name in names:
-            shutil.copymode(
-                aside / EXPORT_LISTING, aside / name
-            )  # safetensors writes files that only their owner reads
+            # safetensors writes files that only their owner reads.
+            shutil.copymode(aside / EXPORT_LISTING, aside / name)
             sealed.sync(aside / name)
         if output.exists():
             _replace(output, aside, names)

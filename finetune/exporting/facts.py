@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Any, NamedTuple
 from finetune.head_options import spelt
 from finetune.model.folders import model_root
 from finetune.model.sequential import Model
-from finetune.run_files import RUN_DESCRIPTION, SCORES, TEST_SCORES
+from finetune.reports.wording import file_name
+from finetune.run_files import RUN_DESCRIPTION, SCORES, TEST_SCORES, read_object
 from finetune.settings import TaskSettings
 from finetune.training.changes import COURSE_SETTINGS
 
@@ -92,13 +92,12 @@ def _numbers(saved: Mapping[str, Any], head_name: str | None) -> dict[str, float
 def _last_part(name: str) -> str:
     if _HUB_NAME.fullmatch(name):
         return name
-    return re.split(r"[/\\]", name.partition("?")[0].rstrip("/") if "://" in name else name.rstrip("/\\"))[-1]
+    return file_name(name.partition("?")[0] if "://" in name else name)
 
 
 def _read(path: Path) -> dict[str, Any]:
     """A card with fewer facts is better than no export."""
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        return read_object(path)
+    except OSError:
         return {}
-    return content if isinstance(content, dict) else {}

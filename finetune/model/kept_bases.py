@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
-import shutil
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +13,6 @@ from finetune.run_files import EXPORT_LISTING, KEPT_BASES, read_object
 from heads import storage
 
 Base = Mapping[str, Any]  # an `Origin` as it is saved
-
-_WEIGHTS = ".safetensors"
 
 
 def place_in(run: Path, base: Base) -> Path:
@@ -31,7 +26,7 @@ def stand_in(base: Base, folder: Path) -> str | None:
     kept = next((place for place in places if base["name"] and place.is_dir()), None)
     if kept is None:
         return None
-    pairs = ((kept / name, Path(base["name"], name)) for name in _files(kept) if name.suffix == _WEIGHTS)
+    pairs = ((kept / name, Path(base["name"], name)) for name in files_of(kept) if name.suffix == ".safetensors")
     return None if all(theirs.exists() and ours.samefile(theirs) for ours, theirs in pairs) else str(kept)
 
 
@@ -54,17 +49,6 @@ def chain(base: Base) -> list[tuple[Base, Path]]:
     return found
 
 
-def link_files(source: Path, target: Path) -> None:
-    """Weights are replaced and never written into, so a hard link to them is as good as a copy."""
-    for name in _files(source):
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        if name.suffix == _WEIGHTS:
-            with suppress(OSError):  # another file system, or one without links
-                os.link(source / name, target / name)
-        if not (target / name).exists():
-            shutil.copyfile(source / name, target / name)
-
-
 def saved_base(folder: Path) -> Base | None:
     return read_object(folder / storage.DESCRIPTION).get("config", {}).get("lora", {}).get("base")
 
@@ -73,6 +57,6 @@ def _is_ours(folder: Path) -> bool:
     return (folder / storage.DESCRIPTION).exists() or (folder / EXPORT_LISTING).exists()
 
 
-def _files(folder: Path) -> list[Path]:
+def files_of(folder: Path) -> list[Path]:
     paths = (*folder.glob("*"), *folder.glob(f"{EXPORTED_HEAD}/*"))
     return [path.relative_to(folder) for path in paths if path.is_file()]

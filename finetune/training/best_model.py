@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from finetune.model.folders import MODULES
-from finetune.run_files import BEST_POINTER
+from finetune.run_files import BEST_POINTER, aside
 from finetune.training import sealed
 from finetune.training.run_folder import RunFolder
 from heads.storage import FORMAT_VERSION
@@ -45,11 +44,11 @@ class BestModels:
                 sealed.remove(path)
             for entry in sorted(source.iterdir(), key=lambda path: path.name == MODULES):
                 if entry.name != sealed.MANIFEST:
-                    partial = sealed.aside(self._root / entry.name)
+                    partial = aside(self._root / entry.name)
                     if entry.is_dir():
-                        shutil.copytree(entry, partial, copy_function=_link_or_copy)
+                        shutil.copytree(entry, partial, copy_function=sealed.link_or_copy)
                     else:
-                        _link_or_copy(entry, partial)
+                        sealed.link_or_copy(entry, partial)
                     partial.rename(self._root / entry.name)
             sealed.sync(self._root)
 
@@ -61,15 +60,3 @@ class BestModels:
 
 def _is_same(original: Path, copy: Path) -> bool:
     return copy.is_file() and (copy.samefile(original) or filecmp.cmp(original, copy, shallow=False))
-
-
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    """Weights are linked to save space. Small files are copied, so that an edit leaves the sealed one whole."""
-    if Path(source).suffix == ".safetensors":
-        try:
-            os.link(source, target)
-            return
-        except OSError:  # a file system without hard links
-            pass
-    shutil.copyfile(source, target)
-    sealed.sync(Path(target))

@@ -6,7 +6,6 @@ import errno
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from finetune.errors import FinetuneError
-from finetune.run_files import PARTIAL
+from finetune.run_files import PARTIAL, aside
 from heads.storage import FORMAT_VERSION, checksum, write_json
 
 MANIFEST = "manifest.json"
@@ -75,6 +74,18 @@ def replace_json(path: Path, content: Any) -> None:
         partial.unlink(missing_ok=True)
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Weights are linked to save space. Small files are copied, so that an edit leaves the sealed one whole."""
+    if Path(source).suffix == ".safetensors":
+        try:
+            os.link(source, target)
+            return
+        except OSError:  # a file system without hard links
+            pass
+    shutil.copyfile(source, target)
+    sync(Path(target))
+
+
 def remove(path: Path) -> None:
     """A folder is renamed first, so that no half of it is ever taken for a damaged whole."""
     if path.is_dir() and not path.is_symlink():
@@ -94,10 +105,6 @@ def remove_partials(folder: Path) -> None:
 
 def is_partial(path: Path) -> bool:
     return path.name.startswith(PARTIAL)
-
-
-def aside(path: Path) -> Path:
-    return path.with_name(PARTIAL + uuid.uuid4().hex[:12])
 
 
 def sync(path: Path) -> None:

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,16 +59,8 @@ class Store:
         self._write(lambda: self._begin(saved, best_folder, facts))
 
     def keep_bases(self, model: Model) -> None:
-        def keep() -> None:
-            for base, source in (
-                link for each in adapters_of(model) for link in kept_bases.chain(each.origin._asdict())
-            ):
-                if not (target := kept_bases.place_in(self.folder.path, base)).exists():
-                    with sealed.sealing(target, {}) as folder:
-                        kept_bases.link_files(source, folder)
-
-        if adapters_of(model):
-            self._write(keep)
+        for adapter in adapters_of(model):
+            self._write(partial(self._keep_base, adapter.origin._asdict()))
 
     def best_damage(self, name: str) -> str | None:
         return self._runtime.on_main(lambda: sealed.find_damage(self._best.path / name))
@@ -155,6 +148,15 @@ class Store:
         self.folder.describe(has_checkpoint=saved is not None, **facts)
         if self._mirror is not None:
             self._mirror.push(self.folder.path)
+
+    def _keep_base(self, origin: kept_bases.Base) -> None:
+        for base, source in kept_bases.chain(origin):
+            if (target := kept_bases.place_in(self.folder.path, base)).exists():
+                continue
+            with sealed.sealing(target, {}) as folder:
+                for name in kept_bases.files_of(source):
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    sealed.link_or_copy(source / name, folder / name)
 
     def _prune_best(self, current: str | None) -> None:
         if current is not None:  # otherwise the pointer may name a model from beyond the checkpoint
