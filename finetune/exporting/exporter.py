@@ -18,7 +18,7 @@ from finetune.model.stock.adapters import adapter_notes, check_adapter
 from finetune.model.stock.networks import MODELLING_FILE, Coded, Stock
 from finetune.model.upstream import Upstream, adapter_of, keep_bases_out_of
 from finetune.notices import logger, recording
-from finetune.prediction.predictor import refuse_run_without_model
+from finetune.prediction.opening import refuse_run_without_model
 from finetune.run_files import warn_if_unfinished
 from finetune.runtime.randomness import keeping_random_state
 from finetune.tasks.choosing import built_in_task_of

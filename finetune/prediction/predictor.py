@@ -20,11 +20,11 @@ from finetune.model.upstream import Upstream, adapters_of, fast_layers, paths_of
 from finetune.notices import Notices, logger
 from finetune.prediction import label_studio
 from finetune.prediction.files import add_details, write_predictions, writing_output
+from finetune.prediction.opening import open_model
 from finetune.reading.earlier import reading_as_earlier
 from finetune.reading.inputs import Input, names_in
 from finetune.reading.reader import Reader
 from finetune.reading.storage import Rows, in_chunks
-from finetune.run_files import BEST_POINTER, MODULES, RUN_DESCRIPTION, resume_command, warn_if_unfinished
 from finetune.runtime.precision import Precision, automatic_precision
 from finetune.runtime.processes import Runtime, choose_device
 from finetune.runtime.randomness import keeping_random_state
@@ -301,17 +301,7 @@ def load(
     `head_name` chooses one of several heads.
     """
     chosen = choose_device(device)
-    refuse_run_without_model(Path(folder))
-    model = Model.load(folder, parts).to(chosen)
-    warn_if_unfinished(Path(folder))
+    model = open_model(os.fspath(folder), parts).to(chosen)
     predictor = Predictor(model, batch_size=batch_size, precision=precision, head_name=head_name)
     predictor._name = Path(folder).resolve().name
     return predictor
-
-
-def refuse_run_without_model(folder: Path) -> None:
-    if (folder / RUN_DESCRIPTION).exists() and not any((folder / name).exists() for name in (MODULES, BEST_POINTER)):
-        raise FinetuneError(
-            f"The run in {folder} has no saved model yet: it is still training, or was stopped before its first "
-            f"evaluation. To continue it: {resume_command(folder)}"
-        )
