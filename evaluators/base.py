@@ -28,11 +28,14 @@ class Evaluator(ABC):
             "decoded": small records, such as label names.
             "outputs": the head's raw output as numpy arrays, and the raw labels.
             "loss": nothing; both lists are empty.
+        resamples: How many more times `evaluate` may be called, on parts of the rows, for the deciding score's
+            interval. 0 gives none; 50 is plenty. It counts only in the class that defines `evaluate`, or below.
     """
 
     metric: str | None = None
     greater_is_better: bool | None = None
     needs: Literal["decoded", "outputs", "loss"] = "decoded"
+    resamples: int = 0
 
     @abstractmethod
     def evaluate(self, predictions: Sequence, references: Sequence) -> Scores:
@@ -41,6 +44,14 @@ class Evaluator(ABC):
     def scores_of_loss(self, loss: float) -> Mapping[str, float]:
         """Scores that follow from the mean loss over all targets, such as perplexity."""
         return {}
+
+
+def resamples_of(evaluator: Evaluator) -> int:
+    """An `evaluate` of the user's may be slow or keep a state, whatever class it builds on."""
+    for owner in (evaluator, *type(evaluator).__mro__):
+        if {"resamples", "evaluate"} & set(vars(owner)):
+            return vars(owner).get("resamples", 0)
+    return 0
 
 
 def is_greater_better(name: str) -> bool:

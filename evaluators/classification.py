@@ -16,6 +16,8 @@ class ClassificationEvaluator(Evaluator):
     As in scikit-learn, the classes are those that occur on either side, and an undefined score is 0.
     """
 
+    resamples = 200
+
     def __init__(self, metric: str = "accuracy") -> None:
         self.metric = metric
 

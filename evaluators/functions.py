@@ -73,13 +73,13 @@ class SavePredictions(Evaluator):
     """
 
     def __init__(self, evaluator: Evaluator | Function, path: str | os.PathLike[str]) -> None:
-        self._evaluator, self._path = as_evaluator(evaluator), Path(path)
-        if self._evaluator.needs == "loss":
+        self.evaluator, self._path = as_evaluator(evaluator), Path(path)
+        if self.evaluator.needs == "loss":
             raise ValueError(
-                f"{type(self._evaluator).__name__} scores the loss alone, so it has no predictions to save."
+                f"{type(self.evaluator).__name__} scores the loss alone, so it has no predictions to save."
             )
-        self.metric, self.greater_is_better = self._evaluator.metric, self._evaluator.greater_is_better
-        self.needs = self._evaluator.needs
+        self.metric, self.greater_is_better = self.evaluator.metric, self.evaluator.greater_is_better
+        self.needs = self.evaluator.needs
 
     def evaluate(self, predictions: Sequence, references: Sequence) -> Scores:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,10 +87,10 @@ class SavePredictions(Evaluator):
         with self._path.open("w", encoding="utf-8") as file:
             for prediction, reference in zip(predictions, references, strict=True):
                 file.write(encoder.encode({"prediction": prediction, "reference": reference}) + "\n")
-        return self._evaluator.evaluate(predictions, references)
+        return self.evaluator.evaluate(predictions, references)
 
     def scores_of_loss(self, loss: float) -> Mapping[str, float]:
-        return self._evaluator.scores_of_loss(loss)
+        return self.evaluator.scores_of_loss(loss)
 
 
 def as_evaluator(candidate: object) -> Evaluator:

@@ -19,6 +19,7 @@ class GenerationEvaluator(Evaluator):
     """`rouge_l`, `bleu` and `chrf`, each from 0 to 1. A prediction's reference is a text or a list of texts."""
 
     metric: str | None = "rouge_l"
+    resamples = 10
 
     @staticmethod
     def check_installed() -> None:

@@ -15,6 +15,8 @@ class MultilabelEvaluator(Evaluator):
     An example's labels are a list of names or ids. The classes are those that occur on either side.
     """
 
+    resamples = 50
+
     def __init__(self, metric: str = "f1_micro") -> None:
         self.metric = metric
 

@@ -19,6 +19,8 @@ class QAEvaluator(Evaluator):
     apart; `best_guess_f1` is then what the answerable ones would get from each record's `best_guess`.
     """
 
+    resamples = 20
+
     def __init__(self, metric: str = "f1", by_kind: bool = False) -> None:
         self.metric = metric
         self.by_kind = by_kind

@@ -17,6 +17,8 @@ class RankingEvaluator(Evaluator):
     A query that lacks a relevant or an irrelevant candidate is left out, and counted in `skipped_queries`.
     """
 
+    resamples = 20
+
     def __init__(self, metric: str = "map") -> None:
         self.metric = metric
 

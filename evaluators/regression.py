@@ -11,6 +11,8 @@ from evaluators.base import Evaluator
 class RegressionEvaluator(Evaluator):
     """Pearson's and Spearman's correlation, and errors in the targets' units. A correlation with a constant is NaN."""
 
+    resamples = 100
+
     def __init__(self, metric: str = "pearson") -> None:
         self.metric = metric
 

@@ -15,6 +15,8 @@ _MOST_COSINES_AT_ONCE = 1 << 22
 class SimilarityEvaluator(Evaluator):
     """The Spearman and Pearson correlations of each pair's cosine with its score; NaN where either is constant."""
 
+    resamples = 100
+
     def __init__(self, metric: str = "spearman") -> None:
         self.metric = metric
 
@@ -26,6 +28,8 @@ class SimilarityEvaluator(Evaluator):
 
 class RetrievalEvaluator(Evaluator):
     """MRR and recall at each of `ks`, from what `rank_positives` gives. Ties count by their mean over all orders."""
+
+    resamples = 20
 
     def __init__(self, metric: str = "mrr", ks: Sequence[int] = (1, 5, 10)) -> None:
         self.metric, self.ks = metric, tuple(ks)

@@ -36,6 +36,8 @@ class TaggingEvaluator(Evaluator):
     As in seqeval, a precision, recall or F1 with nothing to count is 0.
     """
 
+    resamples = 30
+
     def __init__(self, entities: bool = True) -> None:
         self._entities = entities
         self.metric = "f1" if entities else "accuracy"

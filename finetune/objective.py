@@ -10,7 +10,7 @@ from finetune.data.batching import MicroBatch
 from finetune.data.inference import loss_of_model
 from finetune.model.sequential import Model
 from finetune.runtime.processes import Runtime
-from finetune.schema import Json, Rules, State
+from finetune.schema import Calibration, Json, Pairs, Rules, State
 
 
 class Loss(NamedTuple):
@@ -76,6 +76,10 @@ class Objective:
         Held-out rows may be used only if `is_whole`. False means that `should_stop` cut it short, with nothing changed.
         """
         return True
+
+    def calibration(self, pairs: Pairs, earlier: Calibration | None, is_start: bool) -> Calibration | None:
+        """For the model that gave these dev pairs, where the objective knows a better one than they give."""
+        return None
 
     def state_dict(self) -> State:
         return {}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypedDict, TypeVar
 
 from finetune.notices import logger
-from finetune.schema import Json, Scores
+from finetune.schema import Calibration, Json, Scores
 
 RUN_DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
@@ -111,6 +111,13 @@ def newest_state(run: Path) -> Json:
     """Of the checkpoints that can be read, without its tensors."""
     folders = sorted(run.glob("checkpoints/step-*"), reverse=True)
     return next(filter(None, (read_object(folder / CHECKPOINT_STATE) for folder in folders)), {})
+
+
+def calibrations_in(model: Path) -> dict[str, Calibration]:
+    """Those of a saved model, by its heads' names. An only head has an empty one."""
+    description = read_object(model / MODEL_DESCRIPTION)
+    found = {name: each.get("metadata", {}) for name, each in (description.get("heads") or {"": description}).items()}
+    return {name: metadata["calibration"] for name, metadata in found.items() if "calibration" in metadata}
 
 
 def resume_command(run: str | os.PathLike[str]) -> str:

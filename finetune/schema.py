@@ -37,6 +37,18 @@ Shown = dict[str, Any]
 """The dev examples that a report shows, as JSON of bounded size."""
 
 
+class Calibration(TypedDict):
+    """What held-out rows have shown about a model's scores. An *answer* is a label or an entity that it gives."""
+
+    temperature: float  # by which the logits are divided
+    rows: int
+    thresholds: list[list[float]]  # a score, the precision and coverage from it on, and the precision to promise
+    reliability: list[list[float]]  # for answers of like scores: their mean score, and the share that is right
+    start: NotRequired[list[float]]  # where these are the starting model's: its temperature and mean dev margin
+    most_novelty: NotRequired[float]  # beyond which a text is unlike those of training
+    centres: NotRequired[str]  # of the classes' vectors, as fp16 in base64
+
+
 class Metadata(TypedDict):
     """What we save with a model. A script may add keys of its own."""
 
@@ -52,6 +64,8 @@ class Metadata(TypedDict):
     chat_template: NotRequired[bool]
     kept_head: NotRequired[bool]  # it was trained at the body's rate, and goes on at that
     recipe: NotRequired[dict[str, Any]]  # what was chosen for a run from files; absent for the plain one
+    metric: NotRequired[str]  # the deciding score, where the user chose one
+    calibration: NotRequired[Calibration]
     needs_instance: NotRequired[dict[str, str]]  # modules that their classes would build otherwise, and how
 
 

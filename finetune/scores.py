@@ -1,10 +1,12 @@
 """Scores and logged numbers as plain Python values."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from finetune.errors import FinetuneError
 from finetune.schema import Scores
+
+Value = TypeVar("Value")
 
 
 def is_one_number(value: Any) -> bool:
@@ -34,6 +36,29 @@ def plain_scores(scores: Any) -> Scores:
 def numbers_of(scores: Mapping[str, Any]) -> dict[str, float]:
     """The scores without the details."""
     return {name: value for name, value in scores.items() if isinstance(value, int | float)}
+
+
+def interval_names(name: str) -> tuple[str, str]:
+    """Of the scores that hold the ends of a score's 95% interval."""
+    return f"{name}_ci95_low", f"{name}_ci95_high"
+
+
+def without_intervals(scores: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in scores.items() if not name.endswith(interval_names(""))}
+
+
+def interval_text(scores: Mapping[str, Any], name: str, number: Callable[[float], str] = "{:.4f}".format) -> str:
+    """Such as "95%: 0.8712 to 0.9304". Empty for a score that has none."""
+    low, high = (scores.get(each) for each in interval_names(name))
+    return "" if low is None or high is None else f"95%: {number(low)} to {number(high)}"
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value:{'d' if isinstance(value, int) else '.4f'}}"
+        + (f" ({interval})" if (interval := interval_text(scores, name)) else "")
+        for name, value in without_intervals(scores).items()
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -31,7 +31,7 @@ def command_parser() -> Parser:
     inspect = command("inspect", "show what train would read from a file", "FILE")
     inspect.add_argument("data", nargs="+", metavar="FILE", help="files, a pattern, a folder or a hub name")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
-    of_job = ("model", "dev", "test", "task", "head", "fresh_head", "group_column", "dev_fraction", "max_length")
+    of_job = ("model", "dev", "test", "task", "head", "fresh_head", "dev_fraction", "max_length")
     add_flags(inspect, JobSettings, only=(*of_job, "unlabelled", "recipe"))
     add_flags(inspect, ReadingSettings, TaskSettings, AdaptingSettings)
     add_flags(inspect, TrainingSettings, only=("seed",))

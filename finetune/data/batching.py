@@ -81,6 +81,7 @@ class Batcher:
         )
         self.drops_unused_fields, self.serves_step = True, False
         self._told_of: set[str] = set()
+        self.has_own_collator = collate_fn is not None
         self.may_cut_by_length = collate_fn is None or type(collate_fn).__module__.startswith("transformers.")
 
     def encode(self, rows: Sequence[object]) -> list[Any]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.schema import Example
+
 
 @dataclass(frozen=True)
 class Position:
@@ -38,6 +40,10 @@ class Source(ABC):
     joining_epoch: int | None = None
     holds_batches: bool
     is_encoded = False
+
+    def sample(self, with_late: bool) -> list[Example]:
+        """Encoded examples in a fixed random order. There are none where reading them would run a user's code."""
+        return []
 
     def length_in(self, epoch: int) -> int | None:
         has_joined = self.joining_epoch is not None and epoch >= self.joining_epoch

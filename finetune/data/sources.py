@@ -18,6 +18,7 @@ from finetune.runtime.randomness import permutation, seed_host
 from finetune.schema import Example, count_truncated
 
 _FINGERPRINTED_ROWS = 2048
+_SAMPLED_EXAMPLES = 20_000
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class IndexedSource(Source):
 
     def first(self) -> object:
         return self._item(0, 0)
+
+    def sample(self, with_late: bool) -> list[Example]:
+        if not self.is_encoded:
+            return []
+        places = permutation(self.length - (0 if with_late else self.late), self._seed, "sample")[:_SAMPLED_EXAMPLES]
+        return [each for place in places.tolist() if isinstance(each := self._data[place], Mapping)]
 
     def fingerprint(self) -> str:
         stride = 1 if self.is_encoded else -(-self.length // _FINGERPRINTED_ROWS)

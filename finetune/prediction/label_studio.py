@@ -25,8 +25,9 @@ def check_request(format: str, path: Path, options: Json) -> None:
         raise FinetuneError(f"--format (format=) can only be {FORMAT}, not {format!r}. Other formats go by --output.")
     if path.suffix != ".json":
         raise FinetuneError("Label Studio imports pre-annotations only as JSON. End the name of --output with .json.")
-    if options.get("top_k") or options.get("probabilities"):
-        raise FinetuneError(f"--format {FORMAT} has no place for --top-k or --probabilities. Leave them out.")
+    if options.get("top_k") or options.get("probabilities") or options.get("min_precision"):
+        unfit = "--top-k or --probabilities, nor for --min-precision"
+        raise FinetuneError(f"--format {FORMAT} has no place for {unfit}. Leave them out.")
 
 
 class PreAnnotations:

@@ -26,16 +26,37 @@ def hold_out(rows: Rows, *, fraction: float, seed: int, key: Callable[[Row], Row
         raise FinetuneError(f"--dev-fraction must be at least 0 and below 1; got {fraction}.")
     if fraction == 0 or not rows:
         return rows, []
+    clusters, labels = _clusters_and_labels(rows, key)
+    is_held = _held_clusters(clusters, labels, max(1, round(fraction * len(rows))), seed)[clusters]
+    return rows_where(rows, ~is_held), rows_where(rows, is_held)
+
+
+def folds_of(rows: Rows, count: int, seed: int, key: Callable[[Row], Row] = dict) -> np.ndarray:
+    """Each row's fold, from 0, by the rules of `hold_out`. With fewer groups than that, some folds are empty.
+
+    scikit-learn's `StratifiedGroupKFold` refuses classes that all have fewer rows than there are folds.
+    """
+    clusters, labels = _clusters_and_labels(rows, key)
+    sizes = np.bincount(clusters)
+    members = np.split(labels[clusters.argsort(kind="stable")], sizes.cumsum()[:-1])
+    order = np.random.RandomState(seed % 2**32).permutation(len(sizes))
+    order = order[np.lexsort(([members[each][0] for each in order], -sizes[order]))]
+    folds, taken, totals = np.zeros(len(sizes), int), np.zeros((labels.max() + 1, count), int), np.zeros(count, int)
+    for cluster in order:  # the largest first, each to the fold that has the least of its classes
+        folds[cluster] = fold = np.lexsort((totals, taken[members[cluster]].sum(0)))[0]
+        np.add.at(taken[:, fold], members[cluster], 1)
+        totals[fold] += sizes[cluster]
+    return folds[clusters]
+
+
+def _clusters_and_labels(rows: Rows, key: Callable[[Row], Row]) -> tuple[np.ndarray, np.ndarray]:
     texts, groups, labels = array("q"), array("q"), array("q")
     label_ids: dict[Hashable, int] = {}
     for each in map(key, rows):
         texts.append(text_hash(each))
         groups.append(0 if each.get("group") in (None, "") else short_hash(str(each["group"])))
         labels.append(label_ids.setdefault(each.get("label"), len(label_ids)))
-    clusters = _clusters(np.asarray(texts), np.asarray(groups))
-    del texts, groups
-    is_held = _held_clusters(clusters, np.asarray(labels), max(1, round(fraction * len(rows))), seed)[clusters]
-    return rows_where(rows, ~is_held), rows_where(rows, is_held)
+    return _clusters(np.asarray(texts), np.asarray(groups)), np.asarray(labels)
 
 
 def short_hash(text: str) -> int:

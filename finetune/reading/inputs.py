@@ -79,7 +79,7 @@ class Input:
         key = tuple(name for name in names if name and not name.isdigit())
         if key not in self._tables:
             with recording() as notices:  # to be shown also if the first call only tried whether this is a table
-                named = (*key, *(self.settings.label_columns or ()), getattr(self.settings, "group_column", None))
+                named = (*key, *(self.settings.label_columns or ()), self.settings.group_column)
                 table = with_nested_fields(self._joined(key), [str(each) for each in named if each])
                 self._tables[key] = table, notices
         table, notices = self._tables[key]

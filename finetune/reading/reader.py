@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from finetune.errors import FinetuneError
 from finetune.notices import Notices, logger
 from finetune.reading.column_names import folded, list_columns
-from finetune.reading.columns import chosen_column
-from finetune.reading.holdout import hold_out
+from finetune.reading.columns import chosen_column, column_named
+from finetune.reading.holdout import folds_of, hold_out
 from finetune.reading.inputs import Input
 from finetune.reading.storage import Rows, collect
 from finetune.reading.tables import Table
 from finetune.schema import Json, Row
-from finetune.settings.options import ReadingSettings
+from finetune.settings.options import JobSettings, ReadingSettings
 
 Stream = tuple[Iterator[Row], Json]
 
@@ -93,7 +95,8 @@ class Reader(ABC):
             return row
 
         rows = collect(map(counted, stream))
-        return Reading(data.name, rows, decided | ({"tool": data.tool} if data.tool else {}), labels)
+        more = {"tool": data.tool, "group_column": None if "group" in decided else data.settings.group_column}
+        return Reading(data.name, rows, decided | {key: value for key, value in more.items() if value}, labels)
 
     def inputs(self, data: Input, known: Json) -> Iterator[Row]:
         """A row for each thing to predict."""
@@ -139,6 +142,9 @@ class Reader(ABC):
     def hold_out(self, rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
         return hold_out(rows, fraction=fraction, seed=seed, key=self.split_key)
 
+    def folds(self, rows: Rows, count: int, seed: int) -> np.ndarray:
+        return folds_of(rows, count, seed, self.split_key)
+
     def _warn_of_other_columns(self, data: Input, known: Json, decided: Json) -> None:
         if not known or data.settings.text_column or data.columns in ([], ["1"]):
             return
@@ -151,9 +157,12 @@ class Reader(ABC):
 
 
 def group_choice(settings: ReadingSettings, known: Json) -> str | None:
-    """Only the training file is split, and only training has the option."""
-    return None if known else getattr(settings, "group_column", None)
+    """A run's dev and test files need not have the column."""
+    return None if known and isinstance(settings, JobSettings) else settings.group_column
 
 
 def group_column(table: Table, settings: ReadingSettings, known: Json) -> str | None:
-    return chosen_column(table, choice, "--group-column") if (choice := group_choice(settings, known)) else None
+    if choice := group_choice(settings, known):
+        return chosen_column(table, choice, "--group-column")
+    name = known.get("group_column", "")
+    return None if name.isdecimal() else column_named(table, name or None)

@@ -20,13 +20,12 @@ from finetune.runs.splits import HeadData, Splits, read
 from finetune.runtime.processes import launched_processes
 from finetune.runtime.ranks import is_main_process
 from finetune.schema import Result, Rules, Scores
-from finetune.scores import numbers_of
+from finetune.scores import format_scores, numbers_of
 from finetune.scoring.named import resolved
 from finetune.settings.heads import settings_by_head, weights_of
 from finetune.settings.options import RunSettings, TrainingSettings
 from finetune.storage import sealed
 from finetune.storage.run_folder import RunFolder
-from finetune.tracking.console import format_scores
 from finetune.tracking.report_file import write_report
 from finetune.trainer.heads import rules_of
 from finetune.trainer.trainer import Caller, trainer_for

@@ -3,6 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal, cast
@@ -123,7 +124,9 @@ def with_recipe(model: Model, settings: RunSettings, data: HeadData) -> tuple[Re
     unlabelled = task.codec.encode(data.unlabelled)
     description = saved | {"unlabelled": f"{len(unlabelled)} texts, digest {digest(unlabelled)}"}
     rules = _contrastive(rules, 1 if held else None if _given(settings, ["patience"]) else 5)
-    return Recipe(Contrast(material, cast(ClassificationTask, task), names, unlabelled), rules, description), examples
+    folds = partial(data.spec.reader.folds, data.train, seed=settings.seed)
+    objective = Contrast(material, cast(ClassificationTask, task), names, unlabelled, folds)
+    return Recipe(objective, rules, description), examples
 
 
 def _chosen(task: FileTask, settings: RunSettings, data: HeadData, keeps_head: bool) -> tuple[Choice, str]:

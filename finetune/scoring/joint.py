@@ -1,9 +1,11 @@
 """The scores of several heads, each under its name."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from evaluators.base import is_greater_better
 from finetune.schema import Scores
+from finetune.scores import interval_names
 from finetune.scoring.scorers import Scorer
 
 MEAN = "mean_score"
@@ -23,8 +25,13 @@ class JointScorer(Scorer):
     def score(self, should_stop: Callable[[], bool] = bool) -> Scores | None:
         scores = self._joined(lambda scorer: scorer.score(should_stop))
         self.samples = [{"head": name, **row} for name, scorer in self._scorers.items() for row in scorer.samples]
-        self.examples = [{"head": name, **each} for name, scorer in self._scorers.items() for each in scorer.examples]
+        self.pick()
         return scores
+
+    def pick(self) -> None:
+        for scorer in self._scorers.values():
+            scorer.pick()
+        self.examples = [{"head": name, **each} for name, scorer in self._scorers.items() for each in scorer.examples]
 
     def trial(self, batches: int, should_stop: Callable[[], bool] = bool) -> Scores | None:
         return self._joined(lambda scorer: scorer.trial(batches, should_stop))
@@ -45,7 +52,18 @@ class JointScorer(Scorer):
         deciding = {f"{name}/{scorer.metric}": self._weights[name] for name, scorer in self._scorers.items()}
         if not self._has_mean or not deciding.keys() <= scores.keys():
             return scores
-        return {MEAN: sum(scores[key] * weight for key, weight in deciding.items()) / sum(deciding.values())} | scores
+        shares = {key: weight / sum(deciding.values()) for key, weight in deciding.items()}
+        mean = sum(scores[key] * weight for key, weight in deciding.items()) / sum(deciding.values())
+        return {MEAN: mean} | _interval_of(mean, shares, scores) | scores
+
+
+def _interval_of(mean: float, shares: Mapping[str, float], scores: Scores) -> Scores:
+    """The heads' rows are independent, so their distances to each end add up in squares."""
+    ends: Scores = {}
+    for end, (name, sign) in enumerate(zip(interval_names(MEAN), (-1, 1), strict=True)):
+        gaps = (share * (scores.get(interval_names(key)[end], math.nan) - scores[key]) for key, share in shares.items())
+        ends[name] = mean + sign * math.hypot(*gaps)
+    return ends if all(map(math.isfinite, ends.values())) else {}
 
 
 def _is_maximised(scorer: Scorer) -> bool:

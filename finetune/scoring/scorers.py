@@ -1,12 +1,16 @@
 """Scoring a model on dev data, with the same result on any number of processes."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from evaluators import Evaluator
+import numpy as np
+
+from evaluators import Evaluator, SavePredictions
+from evaluators.base import resamples_of
 from finetune.data.batching import Batcher, MicroBatch
 from finetune.data.inference import Decode, infer, plan_batches
 from finetune.data.sources import read_all, report_truncation
@@ -19,9 +23,11 @@ from finetune.notices import Notices, logger
 from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import seed_all
 from finetune.schema import Pairs, Row, Scored, Scores, Shown, count_truncated
-from finetune.scores import plain_scores
+from finetune.scores import as_number, numbers_of, plain_scores
+from finetune.scoring.intervals import Parts, Resampled
 
 _SAMPLES = 20
+_PARTS_FOR_A_LOSS = 20
 
 
 class Decoder(Protocol):
@@ -42,6 +48,7 @@ class Scorer(ABC):
     sizes: Sequence[int] = ()  # the examples of each dev set, where they are known
     samples: Sequence[Row] = ()  # of the latest predictions, on the main process
     examples: Sequence[Row] = ()  # likewise, what each head's task picked from them
+    resampled: Resampled | None = None  # likewise, the deciding score
 
     @abstractmethod
     def score(self, should_stop: Callable[[], bool] = bool) -> Scores | None:
@@ -50,6 +57,9 @@ class Scorer(ABC):
     def trial(self, batches: int, should_stop: Callable[[], bool] = bool) -> Scores | None:
         """Scores of a few batches, where that can be done. They tune no threshold and leave no examples."""
         return None
+
+    def pick(self) -> None:  # noqa: B027
+        """The `examples`, from the latest predictions."""
 
     def fingerprint(self) -> str | None:
         return None
@@ -74,6 +84,18 @@ class _DevSet(NamedTuple):
     rows: Sequence[Row] = ()  # before encoding
 
 
+class Inferred(NamedTuple):
+    records: list[Any]  # in input order, each example's pairs: one for each thing that the evaluators need
+    losses: list[tuple[float, float]]  # each batch's sum and targets
+    parts: Parts  # of those batches
+    rows: Sequence[Row]
+
+    def loss(self, batches: Iterable[int] | None = None) -> float | None:
+        chosen = self.losses if batches is None else [self.losses[place] for place in batches]
+        targets = sum(count for _, count in chosen)
+        return sum(loss for loss, _ in chosen) / targets if targets else None
+
+
 class DevScorer(Scorer):
     """Batches are cut once for all processes and dealt out in turn, so no example is repeated or dropped.
 
@@ -81,6 +103,7 @@ class DevScorer(Scorer):
     """
 
     takes_samples = False
+    scored: Scored | None = None  # the latest predictions of the first set, on the main process
     pick_examples: Callable[[Scored], Shown | None] | None = None
 
     def __init__(
@@ -109,6 +132,7 @@ class DevScorer(Scorer):
         self.sizes = [len(each.items) for each in self._sets.values() if not each.holds_batches]
 
     def score(self, should_stop: Callable[[], bool] = bool) -> Scores | None:
+        self.scored = self.resampled = None
         return self._score_all(self._sets, should_stop, is_trial=False)
 
     def trial(self, batches: int, should_stop: Callable[[], bool] = bool) -> Scores | None:
@@ -128,6 +152,15 @@ class DevScorer(Scorer):
     def direction_of(self, metric: str | None) -> bool | None:
         return self._directions.get(metric)
 
+    def pick(self) -> None:
+        scored, self.examples = self.scored, []
+        if self.pick_examples and scored and scored.rows and len(scored.examples) == len(scored.decoded):
+            try:
+                self.examples = [picked] if (picked := self.pick_examples(scored)) else []
+            except Exception as error:  # a user's rows or head can hold anything, and the run matters more
+                self.pick_examples = None
+                logger.warning("The report will show no examples (%s).", brief(error))
+
     def _read(self, data: object) -> _DevSet:
         seed_all(self._runtime.device, "dev")
         rows, holds_batches = read_all(data, "dev")
@@ -144,19 +177,15 @@ class DevScorer(Scorer):
             if (inferred := self._infer(dev_set, should_stop)) is None:
                 return None
             decides = not number and not is_trial
-            found = self._runtime.on_main(partial(self.scores_of, *inferred, self._calibrates and decides))
+            found = self._runtime.on_main(partial(self.scores_of, inferred, self._calibrates and decides, is_trial))
             scores |= {prefix + name: value for name, value in found.items()}
             if decides and self._runtime.is_main:
-                self._look_at(dev_set, inferred[1])
+                self._look_at(dev_set, inferred.records)
         return scores
 
-    def _infer(self, dev_set: _DevSet, should_stop: Callable[[], bool]) -> tuple[float | None, list[Any]] | None:
-        """The mean loss, and in input order each example's pairs: one for each thing that the evaluators need."""
-        runtime, (items, holds_batches, _) = self._runtime, dev_set
-        size = 1 if holds_batches else self._batch_size
-        plan = plan_batches(items, size, keep_order=holds_batches or self._batcher.couples_examples)
-
-        own = {}
+    def _infer(self, dev_set: _DevSet, should_stop: Callable[[], bool]) -> Inferred | None:
+        runtime, (items, holds_batches, rows) = self._runtime, dev_set
+        (plan, parts), own = self._plan(dev_set), {}
         with evaluating(self._model), fast_layers(self._model), self._autocast():
             for number in range(runtime.rank, len(plan), runtime.processes):
                 if should_stop():
@@ -181,9 +210,20 @@ class DevScorer(Scorer):
                 position for batch, result in zip(plan, results, strict=True) if result[2] for position in batch
             ]
             records = [record for _, record in sorted(zip(positions, records, strict=True), key=lambda entry: entry[0])]
-        losses = [(loss, targets) for targets, loss, _ in results if loss is not None]
-        targets = sum(count for _, count in losses)
-        return sum(loss for loss, _ in losses) / targets if targets else None, records
+        losses = [(0.0, 0.0) if loss is None else (loss, targets) for targets, loss, _ in results]
+        return Inferred(records, losses, parts, rows)
+
+    def _plan(self, dev_set: _DevSet) -> tuple[list[list[int]], Parts]:
+        """A loss is known by the batch. So where it decides, no batch spans two of the parts that give its interval."""
+        items, holds_batches, rows = dev_set
+        size, keeps_order = 1 if holds_batches else self._batch_size, holds_batches or self._batcher.couples_examples
+        if keeps_order or self._batcher.has_own_collator or not any(map(self._is_by_loss, self._evaluators)):
+            plan = plan_batches(items, size, keeps_order)
+            return plan, Parts.dealt((), len(plan), _PARTS_FOR_A_LOSS)
+        parts, plan = Parts.dealt(rows, len(items), _PARTS_FOR_A_LOSS), []
+        for members in (np.flatnonzero(parts.of_rows == part) for part in np.unique(parts.of_rows)):
+            plan += [members[batch].tolist() for batch in plan_batches([items[i] for i in members], size)]
+        return plan, parts._replace(of_rows=parts.of_rows[[batch[0] for batch in plan]])
 
     def infer_batch(self, batch: MicroBatch) -> tuple[float | None, list[Any]]:
         def decode(output: Any, part: MicroBatch) -> list[Any]:
@@ -193,26 +233,20 @@ class DevScorer(Scorer):
         return infer(self._model, batch, self._batcher, self._runtime.device, decode, loss_only)
 
     def _look_at(self, dev_set: _DevSet, records: list[Any]) -> None:
-        if "decoded" not in self._decodes or not records or not (self.takes_samples or self.pick_examples):
+        if "decoded" not in self._decodes or not records:
             return
         place = list(self._decodes).index("decoded")
         pairs = [record[place] for record in records]
-        scored = Scored(
+        self.scored = scored = Scored(
             dev_set.rows, () if dev_set.holds_batches else dev_set.items, pairs, self._decoder.finish(pairs)
         )
         if self.takes_samples:
             self.samples = list(map(plain_scores, _samples_of(scored)))
-        self.examples = []
-        if self.pick_examples and scored.rows and len(scored.examples) == len(pairs):  # or a collator dropped some
-            try:
-                self.examples = [picked] if (picked := self.pick_examples(scored)) else []
-            except Exception as error:  # a user's rows or head can hold anything, and the run matters more
-                self.pick_examples = None
-                logger.warning("The report will show no examples (%s).", brief(error))
+        self.pick()
 
-    def scores_of(self, loss: float | None, records: list[Any], calibrates: bool) -> Scores:
+    def scores_of(self, inferred: Inferred, calibrates: bool, is_trial: bool) -> Scores:
         pairs: dict[str, Pairs] = {
-            needs: [record[place] for record in records] for place, needs in enumerate(self._decodes)
+            needs: [record[place] for record in inferred.records] for place, needs in enumerate(self._decodes)
         }
         if "decoded" in pairs:
             if calibrates:
@@ -221,13 +255,61 @@ class DevScorer(Scorer):
         scores: Scores = {}
         for prefix, evaluator in self._evaluators.items():
             seed_all(self._runtime.device, "evaluator")
-            given = pairs.get(evaluator.needs, [])
-            found = plain_scores(evaluator.evaluate([pair[0] for pair in given], [pair[1] for pair in given]))
-            if loss is not None:
+            found = scores_by(evaluator, given := pairs.get(evaluator.needs, []))
+            if (loss := inferred.loss()) is not None:
                 found |= evaluator.scores_of_loss(loss)
                 found.setdefault("loss", loss)
+            if not is_trial and (resampled := self._resampled(prefix, found, given, inferred)):
+                self.resampled, found = self.resampled or resampled, with_interval(found, resampled)
             scores |= {prefix + name: value for name, value in found.items()}
         return scores
+
+    def _deciding(self, prefix: str) -> list[str | None]:
+        """The names that may be an evaluator's deciding score, the user's choice first."""
+        chosen = self._model.metadata.get("metric", "").rpartition("/")[2]
+        return [chosen, chosen.removeprefix("eval_"), self._evaluators[prefix].metric]
+
+    def _is_by_loss(self, prefix: str) -> bool:
+        return self._evaluators[prefix].needs == "loss" or next(filter(None, self._deciding(prefix)[1:]), "") == "loss"
+
+    def _resampled(self, prefix: str, found: Scores, pairs: Pairs, inferred: Inferred) -> Resampled | None:
+        evaluator, numbers = self._evaluators[prefix], numbers_of(found)
+        if not (name := next((each for each in (*self._deciding(prefix), *numbers) if each in numbers), None)):
+            return None
+        if not self._is_by_loss(prefix):
+            evaluator = evaluator.evaluator if isinstance(evaluator, SavePredictions) else evaluator
+            return resample(evaluator, name, numbers[name], pairs, inferred.rows, resamples_of(evaluator))
+
+        def score(batches: np.ndarray) -> float:
+            loss = inferred.loss(batches)
+            return math.nan if loss is None else {"loss": loss, **evaluator.scores_of_loss(loss)}.get(name, math.nan)
+
+        return inferred.parts.resampled(name, numbers[name], score)
+
+
+def scores_by(evaluator: Evaluator, pairs: Pairs) -> Scores:
+    return plain_scores(_evaluated(evaluator, pairs))
+
+
+def resample(
+    evaluator: Evaluator, name: str, value: float, pairs: Pairs, rows: Sequence[Row], times: int
+) -> Resampled | None:
+    def score(places: np.ndarray) -> float:
+        return as_number(_evaluated(evaluator, [pairs[place] for place in places.tolist()]).get(name, math.nan))
+
+    return Parts.dealt(rows, len(pairs), times).resampled(name, value, score) if times > 1 else None
+
+
+def with_interval(scores: Scores, resampled: Resampled | None) -> Scores:
+    """Its ends come right after the score."""
+    if resampled is None:
+        return scores
+    before = list(scores.items())[: list(scores).index(resampled.name) + 1]
+    return dict(before) | resampled.as_scores() | scores
+
+
+def _evaluated(evaluator: Evaluator, pairs: Pairs) -> Mapping[str, object]:
+    return evaluator.evaluate([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 def _samples_of(scored: Scored) -> Iterator[Row]:

@@ -226,6 +226,9 @@ class ReadingSettings(Settings):
         None, "a file with a name on each line, for labels given as ids from 0", metavar="FILE"
     )
     label_separator: str | None = option(None, "multilabel: the character between a row's labels", metavar="CHAR")
+    group_column: str | None = option(
+        None, "rows that share this column are held out together, and count as one in an interval", metavar="C"
+    )
     keep_label_case: bool = option(False, "keep labels apart that differ only in case")
     header: bool | None = option(None, "whether the first row names the columns; by default judged from it")
     delimiter: str | None = option(
@@ -269,7 +272,6 @@ class JobSettings(Settings):
     )
     recipe: Literal["auto", "plain"] = option("auto", "auto suits the way of training to the data and the model")
     fresh_head: bool = option(False, "start the head afresh although --model has a trained one")
-    group_column: str | None = option(None, "rows that share this column stay on one side of the hold-out", metavar="C")
     dev_fraction: float | None = option(None, "share of --train to hold out; 0 trains on all of it", least=0, below=1)
     max_length: int | None = option(None, "tokens in one sequence; by default what the model takes", least=1)
     processes: int = option(1, "start N processes on this machine, one for each GPU", least=1)

@@ -107,6 +107,9 @@ class Store:
                             sealed.link_or_copy(source / name, folder / name)
             self._repoint(origin)
 
+    def on_main(self, read: Callable[[], Result]) -> Result:
+        return self._runtime.on_main(read)
+
     def best_damage(self, name: str) -> str | None:
         return self._runtime.on_main(lambda: sealed.find_damage(self._best.path / name))
 

@@ -1,5 +1,6 @@
 """Rows to examples, and a head's outputs to predictions and scores. Imports no torch, and holds no model."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,8 @@ from evaluators import Evaluator, LossEvaluator
 from finetune.errors import FinetuneError
 from finetune.model.text.tokenization import Tokenizing
 from finetune.model.text.unknown_tokens import Vocabulary
-from finetune.schema import Example, HeadConfig, Metadata, Pairs, Record, Row, Scored, Shown, Tokenizer
+from finetune.schema import Calibration, Example, HeadConfig, Metadata, Pairs, Record, Row, Scored, Shown, Tokenizer
+from finetune.scoring.calibration import Answers, calibrated, least_score
 
 Arrays = Sequence[Any]
 """A head's outputs or its targets, as numpy values: an entry for each example."""
@@ -38,7 +40,7 @@ class Codec(ABC):
     """Whether a label that the head lacks is a mistake to score, and not an error."""
 
     gives_details = False
-    """Whether `details` will be asked for, so that `pairs` must keep what it needs."""
+    """Whether `details`, `answers` or `doubts` will be asked for, so that `pairs` must keep what they need."""
 
     def __init__(self, saved: Metadata, head: HeadConfig, text: Tokenizing | None) -> None:
         self.saved, self.head, self.tokenizing = saved, head, text
@@ -110,12 +112,60 @@ class Codec(ABC):
         """A prediction's probability, from what `pairs` and `finish` made of it."""
         return None
 
+    def doubts(self, scored: Scored) -> list[float] | None:
+        """For each finished pair, how strongly the model disagrees with its reference."""
+        return None
+
     @abstractmethod
     def evaluator(self) -> Evaluator: ...
 
     @abstractmethod
     def mistakes(self, scored: Scored) -> Shown | None:
         """A few dev examples for the report."""
+
+
+class CalibratedCodec(Codec):
+    """For a task whose *answers*, such as labels or entities, are right or wrong and have a probability."""
+
+    @property
+    def temperature(self) -> float:
+        return self.saved["calibration"]["temperature"] if "calibration" in self.saved else 1.0
+
+    def calibration_from(self, scored: Scored) -> Calibration | None:
+        return calibrated(self.chances(scored.decoded), self.answers(scored.decoded), len(scored.finished))
+
+    @abstractmethod
+    def answers(self, pairs: Pairs) -> Answers: ...
+
+    def chances(self, pairs: Pairs) -> Answers:
+        """The probabilities that the temperature must suit."""
+        return self.answers(pairs)
+
+    def answer_counts(self, pairs: Pairs) -> Sequence[int]:
+        """How many of the `answers` each pair has, for a task that knows novelty."""
+        return [1] * len(pairs)
+
+    def withheld(self, record: Record, example: Row, min_precision: float) -> Record:
+        """Without the answers that are not sure enough for that precision."""
+        least, why = least_score(self.saved.get("calibration"), min_precision), None
+        if self.is_unfamiliar(example):
+            least, why = math.inf, "unfamiliar"
+        guess, kept = self.sure_part(record, least)
+        why = why or (None if record | kept == record else "unsure")
+        novelty = {} if (found := _novelty_of(example)) is None else {"novelty": found}
+        return record | kept | {"best_guess": guess, "withheld": why} | novelty
+
+    def is_unfamiliar(self, example: Row) -> bool:
+        return (novelty := _novelty_of(example)) is not None and novelty > self.saved["calibration"]["most_novelty"]
+
+    @abstractmethod
+    def sure_part(self, record: Record, least: float) -> tuple[object, Row]:
+        """The record's answers, and its entries with only those that score at least so much."""
+
+
+def _novelty_of(example: Row) -> float | None:
+    known = example.get("for_decoding") if isinstance(example, Mapping) else None
+    return known.get("novelty") if isinstance(known, dict) else None
 
 
 class RawCodec(Codec):

@@ -19,7 +19,7 @@ from finetune.model.stock.heads import Layers, distinct_pad_token, layers_of, st
 from finetune.model.stock.networks import Coded, Network, Stock, repeat_rope_settings
 from finetune.model.upstream import paths_of
 from finetune.schema import Example, Json, Tokenizer
-from finetune.tasks.codec import Codec
+from finetune.tasks.codec import CalibratedCodec, Codec
 from heads.base import FOR_ANSWERS, FOR_SEQUENCES, FOR_TOKENS
 
 Outputs = dict[str, object]
@@ -68,9 +68,11 @@ class Export(ABC):
     def __init__(self, model: Model, codec: Codec, may_be_stock: bool) -> None:
         self.model, self.codec, self._may_be_stock = model, codec, may_be_stock
         self.upstream, self.head = model.upstream, model.head
+        self.temperature = codec.temperature if isinstance(codec, CalibratedCodec) else 1.0  # goes into the weights
 
     def layers(self) -> Layers:
-        return layers_of(self.model)
+        layers = layers_of(self.model)
+        return layers._replace(output={name: each / self.temperature for name, each in layers.output.items()})
 
     @cached_property
     def network(self) -> Network:

@@ -1,7 +1,8 @@
 """A task's side in torch: it joins a model to the task's codec."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from finetune.model.stock.trained_heads import TrainedHead
 from finetune.model.upstream import Upstream
 from finetune.objective import Objective
 from finetune.reading.storage import Rows
-from finetune.schema import HeadConfig, Pairs, Record, Rules
+from finetune.schema import Example, HeadConfig, Pairs, Record, Rules
 from finetune.scores import by_prefix
 from finetune.scoring.named import resolved
 from finetune.settings.options import RunSettings
@@ -123,6 +124,17 @@ class TaskModel:
 
     def finish(self, pairs: Pairs) -> Pairs:
         return self.codec.finish(pairs)
+
+    def centres(self, seen: Callable[[], list[Example]]) -> str | None:
+        """Of the classes among the training examples that are `seen`, for a task that can tell novel texts."""
+        return None
+
+    def novelties(self, examples: Sequence[Example], centres: str) -> np.ndarray:
+        raise NotImplementedError
+
+    def noting_novelty(self) -> AbstractContextManager[None]:
+        """Meanwhile each example that is decoded gets its `for_decoding["novelty"]`, if the model knows it."""
+        return nullcontext()
 
     def predict(self, batch: MicroBatch, batcher: Batcher, **options: int) -> list[Record]:
         def decode(output: Output, part: MicroBatch) -> list[Record]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from finetune.notices import logger
 from finetune.schema import Scores
+from finetune.scores import format_scores
 from finetune.settings.times import format_duration
 from finetune.texts import printable
 from finetune.tracking.logs import FILE_ONLY
@@ -82,7 +82,3 @@ class Console(EveryStepCallback):
             format_duration(now - self._evaluated),
         )
         self._evaluated = now
-
-
-def format_scores(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:{'d' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())

@@ -13,6 +13,7 @@ from finetune.scoring.joint import JointScorer
 from finetune.scoring.scorers import Conditions, DevScorer, Scorer
 from finetune.tasks.choosing import task_of
 from finetune.tracking.generations import SampleGenerations
+from finetune.trainer.calibrating import HeadCalibrator
 from finetune.training.callbacks import Callback
 
 
@@ -21,6 +22,13 @@ class OneHead:
         self._model, self.task = model, task_of(model)
         self.batcher = self.task.batcher(collate_fn)
         self._evaluators, self.objective = self.task.evaluators(evaluator), self.task.objective()
+        self.calibrators = {"": HeadCalibrator(self.task, has_own_collator=collate_fn is not None)}
+
+    def note_metric(self, metric: str | None) -> None:
+        """With the model, so that the same score has an interval wherever it is evaluated."""
+        self._model.metadata.pop("metric", None)
+        if metric is not None:
+            self._model.metadata["metric"] = metric
 
     def rules(self) -> Rules:
         return self.task.rules()
@@ -35,6 +43,8 @@ class OneHead:
     def scorer(self, dev_data: object, conditions: Conditions, takes_samples: bool) -> Scorer:
         scorer = DevScorer(self._model, by_prefix(dev_data), self._evaluators, self.batcher, self.task, conditions)
         scorer.takes_samples, scorer.pick_examples = takes_samples, self.task.codec.mistakes
+        if conditions.calibrates:
+            self.calibrators[""].scorer, self.task.codec.gives_details = scorer, True
         return scorer
 
 
@@ -46,6 +56,11 @@ class SeveralHeads:
         evaluators = self._by_head({} if evaluator is None else evaluator, "evaluator")
         self._heads = {name: OneHead(model.branch(name), evaluators.get(name)) for name in model.head_names}
         self.batcher: Batcher = MixedBatcher(model, {name: head.batcher for name, head in self._heads.items()})
+        self.calibrators = {name: head.calibrators[""] for name, head in self._heads.items()}
+
+    def note_metric(self, metric: str | None) -> None:
+        for name, head in self._heads.items():
+            head.note_metric(metric if metric and metric.startswith(f"{name}/") else None)
 
     def rules(self) -> Rules:
         """The most careful rates, and the longest run, that any head asks for."""

@@ -28,13 +28,12 @@ from finetune.run_files import KEPT_BASES, LOG, RUN_DESCRIPTION
 from finetune.runtime.precision import Precision
 from finetune.runtime.processes import Runtime, choose_device
 from finetune.runtime.randomness import keeping_random_state
-from finetune.schema import Json, Record, Result, Rules, Scores, Tokenizer
-from finetune.scores import by_prefix, numbers_of
+from finetune.schema import Calibration, Json, Record, Result, Rules, Scores, Tokenizer
+from finetune.scores import by_prefix, format_scores, numbers_of
 from finetune.scoring.scorers import Conditions, Scorer
 from finetune.settings.options import TrainingSettings
 from finetune.storage.store import Saved, Store
 from finetune.tracking.choosing import tell_trackers, trackers, want_samples
-from finetune.tracking.console import format_scores
 from finetune.tracking.logs import FILE_ONLY, run_log
 from finetune.trainer.heads import OneHead, SeveralHeads
 from finetune.training.assembly import Parts, assemble
@@ -60,6 +59,7 @@ class Caller:
     make_scorer: Callable[[Run, Runtime, int], Scorer | None] | None = None  # in the evaluator's place
     adjust_batcher: Callable[[Batcher], None] | None = None
     recipe: Recipe | None = None
+    calibration: Calibration | None = None  # found beforehand, by folds
     on_start: Callable[[Loop], None] | None = None  # once the folder is the run's
 
 
@@ -239,11 +239,16 @@ class Trainer:
         skipped = (
             f" {loop.reporter.guard.skipped_steps} steps were skipped." if loop.reporter.guard.skipped_steps else ""
         )
+        for name, calibrator in self._heads.calibrators.items():
+            calibrator.tell(name, is_from_script=self._caller.command is None)
         logger.info("Done. %s holds the model of step %d%s.%s", self._output, selection.saved_step, scores, skipped)
 
     def _parts(self, settings: TrainingSettings, runtime: Runtime) -> Parts:
         task_callbacks = [] if self._dev_data is None else self._heads.callbacks(self._dev_data)
         recipe = self._caller.recipe
+        self._heads.note_metric(settings.metric)
+        for calibrator in self._heads.calibrators.values():
+            calibrator.given = self._caller.calibration
         chooses = not (recipe and recipe.description["joins"])
         return Parts(
             self.model,
@@ -259,6 +264,7 @@ class Trainer:
             self._auxiliary_data,
             is_from_script=self._caller.command is None,
             recipe=recipe.description if recipe else None,
+            calibrators=self._heads.calibrators,
         )
 
     def _scorer(self, runtime: Runtime, run: Run, batch_size: int, precision: Precision) -> Scorer | None:

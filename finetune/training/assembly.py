@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
@@ -29,7 +29,7 @@ from finetune.storage.store import Saved, Store
 from finetune.training import changes, defaults, extent
 from finetune.training.callbacks import Callback, Run, hooks_of
 from finetune.training.checkpointer import Checkpointer
-from finetune.training.evaluation import Judge
+from finetune.training.evaluation import Calibrator, Judge
 from finetune.training.fast import compiling
 from finetune.training.fast.acceleration import Acceleration
 from finetune.training.guard import Guard
@@ -70,6 +70,7 @@ class Parts:
     auxiliary_data: object = None
     is_from_script: bool = True
     recipe: Json | None = None  # the description of any but the plain one
+    calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
 
 
 def assemble(
@@ -152,7 +153,7 @@ def assemble(
     )
     judge = Judge(
         *(run, settings, scorer, selection, progress, paces, average, step_weights),
-        *(objective, precision, store, check, profile),
+        *(objective, precision, store, check, profile, parts.calibrators, windows.source),
     )
     checkpointer = Checkpointer(settings, run_state, progress, selection, store, stop)
     return Loop(

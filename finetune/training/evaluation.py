@@ -1,19 +1,24 @@
 """When to evaluate, and saving the model that is kept."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
+from finetune.data.order import Source
 from finetune.model.collation import map_tensors
 from finetune.model.comparing import Fingerprints, fingerprints
+from finetune.model.sequential import HEAD_NAME
 from finetune.notices import logger
 from finetune.objective import Objective
-from finetune.run_files import BEST_POINTER, SCORES, SavedScores
+from finetune.run_files import BEST_POINTER, SCORES, SavedScores, calibrations_in
 from finetune.runtime.precision import Precision
-from finetune.schema import Scores
+from finetune.schema import Calibration, Example, Scores
 from finetune.scores import as_number, numbers_of
 from finetune.scoring.scorers import Scorer
 from finetune.settings.options import TrainingSettings
@@ -27,6 +32,16 @@ from finetune.training.save_check import SaveCheck
 from finetune.training.selection import Latest, Selection
 from finetune.training.step_weights import StepWeights
 from heads.storage import write_json
+
+
+class Calibrator(Protocol):
+    """Of one head. Only saved models hold a calibration, since the one in training keeps changing."""
+
+    def fitted(
+        self, objective: Objective, earlier: Calibration | None, step: int | None, seen: Callable[[], list[Example]]
+    ) -> Calibration | None: ...
+
+    def hold(self, calibration: Calibration | None) -> None: ...
 
 
 @dataclass
@@ -44,6 +59,8 @@ class Judge:
     store: Store
     check: SaveCheck
     profile: Profile
+    calibrators: Mapping[str, Calibrator]  # by the heads' names
+    source: Source
 
     @property
     def stops_early(self) -> bool:
@@ -97,7 +114,7 @@ class Judge:
             score = selection.deciding_score(scores)
             is_best = selection.consider(scores, progress.step)
             if is_best if self.settings.keep == "best" else progress.step:
-                self._save_model(scores, progress.step)
+                self._save_model(scores, progress.step, is_scored=True)
             for schedule in self.schedules if progress.step else ():
                 schedule.after_evaluation(score)
             names = {name: "loss_dev" if name == "loss" else f"eval_{name}_dev" for name in numbers_of(scores)}
@@ -173,18 +190,49 @@ class Judge:
         with self.profile("saving"), self.check.confirming(selection.saved_fingerprints, folder):
             self.store.load_best(self.run.model, selection.saved_folder)
         self.step_weights.load_state_dict(selection.saved_step_weights)
+        self.hold(self.store.on_main(self._saved_calibrations))
 
-    def _save_model(self, scores: Scores, step: int) -> None:
+    def hold(self, calibrations: Mapping[str, Calibration | None]) -> None:
+        for name, calibrator in self.calibrators.items():
+            calibrator.hold(calibrations.get(name))
+
+    def _saved_calibrations(self) -> dict[str, Calibration]:
+        name = self.selection.saved_folder
+        return calibrations_in((self.run.output / BEST_POINTER).with_name(name)) if name else {}
+
+    @contextmanager
+    def _calibrated(self, is_scored: bool) -> Iterator[None]:
+        step, has_joined = self.progress.step if is_scored else None, self.progress.has_joined
+        earlier = self._saved_calibrations() if is_scored or has_joined else {}
+
+        def seen(name: str) -> list[Example]:
+            return [each for each in self.source.sample(has_joined) if each.get(HEAD_NAME, "") == name]
+
+        with self.precision.autocast():
+            found = {
+                name: each.fitted(self.objective, earlier.get(name), step, partial(seen, name))
+                for name, each in self.calibrators.items()
+            }
+        self.hold(found)
+        try:
+            if is_scored and self.scorer is not None and any(found.values()):
+                self.scorer.pick()  # with the confidence that the saved model gives
+            yield
+        finally:
+            self.hold({})
+
+    def _save_model(self, scores: Scores, step: int, is_scored: bool = False) -> None:
         scored: Fingerprints = {}
         told = SavedScores(step=step, scores=scores)
         if self.selection.scored_step is not None:
             told["scored_step"] = self.selection.scored_step
 
         def fill(folder: Path) -> None:
-            scored.update(fingerprints(self.run.model))
-            self.run.model.save(folder)
-            write_json(folder / SCORES, told)
-            call_hook(self.run, "on_model_save", folder, scores)
+            with self._calibrated(is_scored):
+                scored.update(fingerprints(self.run.model))
+                self.run.model.save(folder)
+                write_json(folder / SCORES, told)
+                call_hook(self.run, "on_model_save", folder, scores)
 
         with self.profile("saving"):
             self.selection.saved_folder = self.store.save_best(step, fill)

@@ -39,6 +39,7 @@ class Loop:
 
     def train(self) -> None:
         """Train to the end and load the best model, or raise `Paused`."""
+        self.judge.hold({})
         self.profile.start()
         self.reporter.start()
         try:

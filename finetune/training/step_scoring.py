@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from evaluators import LossEvaluator
 from finetune.data.batching import Batcher, MicroBatch
 from finetune.schema import Scores
-from finetune.scoring.scorers import Conditions, Decoder, DevScorer
+from finetune.scoring.scorers import Conditions, Decoder, DevScorer, Inferred
 from finetune.training.callbacks import Run
 from finetune.training.steps import Step, read_result
 
@@ -24,11 +24,15 @@ class StepScorer(DevScorer):
     def direction_of(self, metric: str | None) -> None:
         return None
 
+    def _is_by_loss(self, prefix: str) -> bool:
+        return False
+
     def infer_batch(self, batch: MicroBatch) -> tuple[float | None, list[Scores]]:
         result = self._step.evaluation_step(self._run, batch.on(self._device))
         values = read_result(result, "evaluation_step", self._run) or {}
         return None, [{name: float(value) for name, value in values.items()}] * batch.size
 
-    def scores_of(self, loss: float | None, records: list[Scores], calibrates: bool) -> Scores:
+    def scores_of(self, inferred: Inferred, calibrates: bool, is_trial: bool) -> Scores:
+        records = inferred.records
         counts = Counter(name for record in records for name in record)
         return {name: sum(record.get(name, 0.0) for record in records) / count for name, count in counts.items()}

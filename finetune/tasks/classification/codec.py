@@ -1,28 +1,21 @@
 """Label names to ids, and logits to labels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from evaluators import ClassificationEvaluator, Evaluator
 from finetune.errors import FinetuneError
-from finetune.schema import Pairs, Record, Row, Scored, Shown
-from finetune.tasks.codec import Arrays, softmax
+from finetune.schema import Example, Pairs, Record, Row, Scored, Shown
+from finetune.tasks.codec import Arrays
+from finetune.tasks.shared.choices import ChoosingCodec
 from finetune.tasks.shared.mistakes import worst
 from finetune.tasks.shared.pooled.codec import UNKNOWN_LABEL_REMEDY, PooledCodec, ranked_details, unknown_labels
-from heads.labels import IGNORED_LABEL, Label, LabelIndex
+from heads.labels import IGNORED_LABEL, LabelIndex
 
 
-class Guess(NamedTuple):
-    label: Label
-    probability: float
-
-
-class ClassificationCodec(PooledCodec):
-    options = ("top_k", "probabilities")
-
+class ClassificationCodec(ChoosingCodec, PooledCodec):
     @cached_property
     def label_id(self) -> Callable[[object], int]:
         return partial(LabelIndex(self.head["labels"]).id_of, ignored=IGNORED_LABEL)
@@ -37,28 +30,25 @@ class ClassificationCodec(PooledCodec):
 
     def decode(self, outputs: Arrays, examples: Sequence[Row] = (), **options: int) -> list[Record]:
         labels = self.head["labels"]
-        found = (ranked_details(labels, scores, **options) for scores in softmax(np.stack(outputs)).tolist())
+        found = (ranked_details(labels, each, **options) for each in self.probabilities(np.stack(outputs)).tolist())
         return [{"label": ranked[0][0], "score": ranked[0][1], **details} for ranked, details in found]
 
     def pairs(self, outputs: Arrays, targets: Arrays, examples: Sequence[Row]) -> Pairs:
-        labels, others, logits = self.head["labels"], unknown_labels(examples, len(outputs)), np.stack(outputs)
+        labels, others = self.head["labels"], unknown_labels(examples, len(outputs))
         found = [other if i is None or i < 0 else [labels[i]] for i, other in zip(targets, others, strict=True)]
         if not all(found):
             raise FinetuneError("Some rows to score have no label. Remove them, or give each a 'label'.")
-        likeliest = zip(logits.argmax(-1).tolist(), softmax(logits).max(-1).tolist(), strict=True)
-        return [(Guess(labels[i], chance), label) for (i, chance), (label,) in zip(likeliest, found, strict=True)]
+        places = (-1 if target is None else int(target) for target in targets)
+        return [(self.guess(row, labels, i), label) for row, i, (label,) in zip(outputs, places, found, strict=True)]
 
-    def finish(self, pairs: Pairs) -> Pairs:
-        return [(guess.label, label) for guess, label in pairs]
+    def sure_part(self, record: Record, least: float) -> tuple[object, Row]:
+        return record["label"], {} if record["score"] >= least else {"label": None}
 
-    def confidence(self, decoded: Record, finished: Record) -> float:
-        return decoded.probability
+    def classes_of(self, example: Example) -> Collection[int]:
+        return [label] if (label := int(example.get("label", example.get("labels", -1)))) >= 0 else []
 
     def evaluator(self) -> Evaluator:
         return ClassificationEvaluator()
 
     def mistakes(self, scored: Scored) -> Shown:
-        wrong = {
-            place: guess.probability for place, (guess, label) in enumerate(scored.decoded) if guess.label != label
-        }
-        return worst("mistakes", wrong, self, scored)
+        return worst("mistakes", self.confident_mistakes(scored), self, scored)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,15 +13,19 @@ from finetune.data.batching import MicroBatch
 from finetune.data.inference import call_model
 from finetune.model.sequential import Model
 from finetune.objective import Loss
-from finetune.schema import Example, Row, State
+from finetune.schema import Calibration, Example, Pairs, Row, State
+from finetune.scoring.calibration import calibrated
 from finetune.tasks.classification.model import ClassificationTask
 from finetune.tasks.classification.self_training import nearest, self_trained
+from finetune.tasks.shared.choices import likeliest, logits_of
 from finetune.tasks.shared.pooled.fitting import FittedStart, Material, inputs_of
 from finetune.tasks.shared.pooled.linear import Fitter, Layer
 
 _SHARPNESS = 10  # on the cosines
 _WEIGHT_OF_A_NAME = 2
 _AGREEMENT_TO_STAY, _PULL_TO_THE_START = 0.6, 2
+_FOLDS, _ENOUGH_TO_CALIBRATE_BY = 5, 300
+_EARNED_GROWTH = 1.09  # up to which wider margins come with more right answers
 _WORD = re.compile(r"[^\W\d_]{3}|[^\x00-\u024f]")
 _ABBREVIATION = re.compile(r"[A-Z]{1,4}")
 
@@ -37,9 +42,16 @@ class Contrast(FittedStart):
     capturable = False
 
     def __init__(
-        self, material: Material, task: ClassificationTask, names: Sequence[Example], unlabelled: Sequence[Example]
+        self,
+        material: Material,
+        task: ClassificationTask,
+        names: Sequence[Example],
+        unlabelled: Sequence[Example],
+        folds: Callable[[int], np.ndarray],
     ) -> None:
+        """`folds` deals the training rows into so many."""
         super().__init__(material)
+        self._folds = folds
         self._task, self._names, self._unlabelled = task, list(names), list(unlabelled)
         self._labels = torch.tensor([each["label"] for each in (*material.examples.examples, *names)])
         # A name is trained on once an epoch, beside its class's first row, and so takes no step of its own.
@@ -94,6 +106,41 @@ class Contrast(FittedStart):
             self._memory[places] = functional.normalize(vectors[: len(labelled)]).nan_to_num()
             self._anchors = self._memory * (_agreement(self._memory[places], labelled) >= _AGREEMENT_TO_STAY)
         return self.fit_head(partial(self._fit, len(rows)), vectors, labelled, should_stop)
+
+    def calibration(self, pairs: Pairs, earlier: Calibration | None, is_start: bool) -> Calibration | None:
+        """A few dev rows tell little about accuracy, but they do show how far the logits have grown since the start.
+
+        So a model that stays near its start takes that one's findings, from heads that are fitted out of fold.
+        """
+        top_two = np.sort(logits_of(pairs))[:, -2:]
+        if not 0 < (margin := float(np.diff(top_two).mean())) < np.inf:
+            return None
+        if not is_start:
+            if earlier is None or "start" not in earlier:
+                return None
+            temperature, growth = earlier["start"][0], margin / earlier["start"][1]
+            return earlier | {"temperature": temperature * growth / min(max(growth, 1), _EARNED_GROWTH)}
+        is_self_trained = self._unlabelled and not self.material.examples.late
+        if len(pairs) >= _ENOUGH_TO_CALIBRATE_BY or is_self_trained or not self._anchors.any():
+            return None
+        logits, labels = self._out_of_fold()
+        found = calibrated(likeliest(logits, labels), likeliest(logits, labels), len(labels))
+        return found | {"start": [found["temperature"], margin]} if found and len(labels) > len(pairs) else None
+
+    def _out_of_fold(self) -> tuple[np.ndarray, np.ndarray]:
+        """The starting model's logits for the training rows, and their labels."""
+        folds, count = torch.from_numpy(self._folds(_FOLDS)), len(self.model.head.labels)
+        places = [*range(len(folds)), *range(-len(self._names), 0)]
+        vectors, labels = self._anchors.cpu()[places], self._labels.cpu()[places]
+        weights, logits = self._task.weights_of(labels).float(), torch.zeros(len(folds), count)
+        weights[: len(folds)] *= _FOLDS / (_FOLDS - 1)  # so that the penalty counts as much as with all rows
+        weights[len(folds) :] *= _WEIGHT_OF_A_NAME
+        with torch.autocast("cpu", enabled=False):
+            for fold in folds.unique() if len(folds.unique()) > 1 else ():
+                kept = torch.cat([folds != fold, torch.ones(len(self._names), dtype=torch.bool)])
+                layer = Fitter(lambda: None).classes(vectors[kept], labels[kept], count, weights[kept])
+                logits[folds == fold] = vectors[~kept] @ layer.weight.T
+        return logits.double().numpy(), labels[: len(folds)].numpy()
 
     def state_dict(self) -> State:
         return {"memory": self._memory, "anchors": self._anchors, "of": self.material.examples.digest}

@@ -1,6 +1,6 @@
 """Sets of labels to vectors, and logits to the labels that pass a threshold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,15 +8,16 @@ import numpy as np
 from evaluators import Evaluator
 from evaluators.multilabel import MultilabelEvaluator, best_threshold
 from finetune.errors import FinetuneError
-from finetune.schema import Pairs, Record, Row, Scored, Shown
-from finetune.tasks.codec import Arrays
+from finetune.schema import Example, Pairs, Record, Row, Scored, Shown
+from finetune.scoring.calibration import Answers
+from finetune.tasks.codec import Arrays, CalibratedCodec
 from finetune.tasks.shared.mistakes import worst
 from finetune.tasks.shared.pooled.codec import UNKNOWN_LABEL_REMEDY, PooledCodec, ranked_details, unknown_labels
 from heads.labels import Label, LabelIndex
 
 
-class MultilabelCodec(PooledCodec):
-    options = ("top_k", "probabilities")
+class MultilabelCodec(CalibratedCodec, PooledCodec):
+    options = ("top_k", "probabilities", "min_precision")
 
     @cached_property
     def label_vector(self) -> Callable[[object], list[float]]:
@@ -34,48 +35,82 @@ class MultilabelCodec(PooledCodec):
             raise ValueError(f"{error}. {UNKNOWN_LABEL_REMEDY if is_names else 'Correct or remove the row'}") from None
 
     def decode(self, outputs: Arrays, examples: Sequence[Row] = (), **options: int) -> list[Record]:
-        labels, threshold, records = self.head["labels"], self.head["threshold"], []
-        for scores in _sigmoid(outputs).tolist():
-            ranked, details = ranked_details(labels, scores, **options)
-            chosen = {label: score for label, score in ranked if score >= threshold}
+        labels, records = self.head["labels"], []
+        for logits in outputs:
+            ranked, details = ranked_details(labels, _sigmoid(logits / self.temperature).tolist(), **options)
+            passing = set(self._names(self._passes(logits)))
+            chosen = {label: score for label, score in ranked if label in passing}
             records.append({"labels": list(chosen), "scores": list(chosen.values()), **details})
         return records
 
     def pairs(self, outputs: Arrays, targets: Arrays, examples: Sequence[Row]) -> Pairs:
-        """Probabilities and 0/1 vectors, which `finish` turns into names once the threshold is known."""
+        """Logits and 0/1 vectors, which `finish` turns into names once the threshold is known."""
         if targets[0] is None:
             raise FinetuneError("The rows to score have no labels. Give each a list under 'labels'.")
         references = zip(np.stack(targets) > 0.5, unknown_labels(examples, len(outputs)), strict=True)
-        return list(zip(_sigmoid(outputs), references, strict=True))
+        return list(zip(outputs, references, strict=True))
 
     def calibrate(self, pairs: Pairs) -> dict[str, float]:
-        threshold = best_threshold(np.stack([pair[0] for pair in pairs]), np.stack([pair[1][0] for pair in pairs]))
-        return {} if threshold is None else {"threshold": threshold}
+        logits, truth = _stacked(pairs)
+        return {} if (threshold := best_threshold(_sigmoid(logits), truth)) is None else {"threshold": threshold}
 
     def finish(self, pairs: Pairs) -> Pairs:
-        labels, threshold = self.head["labels"], self.head["threshold"]
-
-        def names(flags: np.ndarray) -> list[Label]:
-            return [labels[i] for i in np.flatnonzero(flags)]
-
-        return [(names(scores.astype(np.float64) >= threshold), names(truth) + more) for scores, (truth, more) in pairs]
+        return [(self._names(self._passes(logits)), self._names(truth) + more) for logits, (truth, more) in pairs]
 
     def confidence(self, decoded: Record, finished: Record) -> float:
         """Of the least sure label's being there, or not."""
-        chances = decoded.astype(np.float64)
-        return float(np.where(chances >= self.head["threshold"], chances, 1 - chances).min())
+        chances = _sigmoid(decoded / self.temperature).astype(np.float64)
+        return float(np.where(self._passes(decoded), chances, 1 - chances).min())
+
+    def answers(self, pairs: Pairs) -> Answers:
+        logits, truth = _stacked(pairs)
+        return _at_temperatures(logits[self._passes(logits)], truth[self._passes(logits)])
+
+    def chances(self, pairs: Pairs) -> Answers:
+        return _at_temperatures(*(each.ravel() for each in _stacked(pairs)))
+
+    def answer_counts(self, pairs: Pairs) -> Sequence[int]:
+        return self._passes(_stacked(pairs)[0]).sum(1).tolist()
+
+    def sure_part(self, record: Record, least: float) -> tuple[object, Row]:
+        count = sum(score >= least for score in record["scores"])
+        return record["labels"], {name: record[name][:count] for name in ("labels", "scores")}
+
+    def classes_of(self, example: Example) -> Collection[int]:
+        """Rows without a label are a class too."""
+        return np.flatnonzero(example.get("labels", ())).tolist() or [-1]
+
+    def doubts(self, scored: Scored) -> list[float]:
+        logits, truth = _stacked(scored.decoded)
+        return np.abs(_sigmoid(logits / self.temperature) - truth).max(1).tolist()
 
     def evaluator(self) -> Evaluator:
         return MultilabelEvaluator()
 
     def mistakes(self, scored: Scored) -> Shown:
         """By the label about which the model is most surely wrong."""
-        threshold, wrong = self.head["threshold"], {}
-        for place, (chances, (truth, _)) in enumerate(scored.decoded):
-            if (missed := (chances.astype(np.float64) >= threshold) != truth).any():
-                wrong[place] = float(np.abs(chances - truth)[missed].max())
+        wrong = {}
+        for place, (logits, (truth, _)) in enumerate(scored.decoded):
+            if (missed := self._passes(logits) != truth).any():
+                wrong[place] = float(np.abs(_sigmoid(logits / self.temperature) - truth)[missed].max())
         return worst("mistakes", wrong, self, scored)
 
+    def _passes(self, logits: np.ndarray) -> np.ndarray:
+        """The threshold is on the head's own probabilities, so that no temperature changes a label."""
+        return _sigmoid(logits).astype(np.float64) >= self.head["threshold"]
 
-def _sigmoid(outputs: Arrays) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -np.stack(outputs).astype(np.float64))).astype(np.float32)
+    def _names(self, flags: np.ndarray) -> list[Label]:
+        labels = self.head["labels"]
+        return [labels[i] for i in np.flatnonzero(flags)]
+
+
+def _stacked(pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+    return np.stack([logits for logits, _ in pairs]), np.stack([truth for _, (truth, _) in pairs])
+
+
+def _at_temperatures(logits: np.ndarray, truth: np.ndarray) -> Answers:
+    return lambda temperature: (_sigmoid(logits / temperature).astype(np.float64), truth)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64))).astype(np.float32)

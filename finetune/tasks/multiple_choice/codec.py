@@ -5,20 +5,19 @@ from contextlib import contextmanager
 from numbers import Integral
 from statistics import fmean
 
-from evaluators import Evaluator, FunctionEvaluator
+from evaluators import ClassificationEvaluator, Evaluator, FunctionEvaluator
 from finetune.errors import FinetuneError
 from finetune.model.text.long_texts import ending, opening, tokenizer_lock, whole_ids
 from finetune.model.text.markers import markers_of
 from finetune.schema import Pairs, Record, Row, Scored, Shown
-from finetune.tasks.codec import Arrays, Codec, softmax
+from finetune.tasks.codec import Arrays
 from finetune.tasks.multiple_choice.questions import Question
+from finetune.tasks.shared.choices import ChoosingCodec
 from finetune.tasks.shared.mistakes import shown, worst
 
 
-class MultipleChoiceCodec(Codec):
+class MultipleChoiceCodec(ChoosingCodec):
     """A row has a `question`, perhaps a `context`, `choices` and a `label`. An int is always an index from 0."""
-
-    options = ("top_k", "probabilities")
 
     def encode(self, rows: Sequence[Row]) -> list[Row]:
         return self._examples(rows, labelled=True)
@@ -33,22 +32,21 @@ class MultipleChoiceCodec(Codec):
 
     def decode(self, outputs: Arrays, examples: Sequence[Row] = (), **options: int) -> list[Record]:
         return [
-            self._record(softmax(scores).tolist(), Question(*example["for_decoding"]), **options)
+            self._record(self.probabilities(scores).tolist(), Question(*example["for_decoding"]), **options)
             for scores, example in zip(outputs, examples, strict=True)
         ]
 
     def pairs(self, outputs: Arrays, targets: Arrays, examples: Sequence[Row]) -> Pairs:
-        guesses = ((int(scores.argmax()), float(softmax(scores).max())) for scores in outputs)
-        return list(zip(guesses, map(int, targets), strict=True))
+        pairs = zip(outputs, map(int, targets), strict=True)
+        return [(self.guess(scores, range(len(scores)), target), target) for scores, target in pairs]
 
-    def finish(self, pairs: Pairs) -> Pairs:
-        return [(guess, label) for (guess, _), label in pairs]
-
-    def confidence(self, decoded: Record, finished: Record) -> float:
-        return decoded[1]
+    def sure_part(self, record: Record, least: float) -> tuple[object, Row]:
+        return record["label"], {} if record["score"] >= least else dict.fromkeys(("label", "index", "choice"))
 
     def evaluator(self) -> Evaluator:
-        return FunctionEvaluator(_accuracy, "accuracy")
+        evaluator = FunctionEvaluator(_accuracy, "accuracy")
+        evaluator.resamples = ClassificationEvaluator.resamples
+        return evaluator
 
     def mistakes(self, scored: Scored) -> Shown:
         def texts(place: int) -> Shown:
@@ -57,8 +55,7 @@ class MultipleChoiceCodec(Codec):
             found = {"texts": given, "expected": asked.choices[label], "predicted": asked.choices[guess]}
             return {name: shown(value) for name, value in found.items()}
 
-        wrong = {place: chance for place, ((guess, chance), label) in enumerate(scored.decoded) if guess != label}
-        return worst("mistakes", wrong, self, scored, texts)
+        return worst("mistakes", self.confident_mistakes(scored), self, scored, texts)
 
     def _examples(self, rows: Sequence[Row], labelled: bool) -> list[Row]:
         limit, examples = self.text.max_length, list[Row]()

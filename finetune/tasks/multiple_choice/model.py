@@ -47,7 +47,7 @@ class MultipleChoiceExport(PooledExport):
         return [f'Pass `truncation="only_first"`: as in training, a pair above {limit} tokens then loses its start.']
 
     def ours(self) -> Outputs:
-        return {"logits": self.output_for(self.codec.encode_inputs(self._questions))}
+        return {"logits": self.output_for(self.codec.encode_inputs(self._questions)) / self.temperature}
 
     def theirs(self, loaded: Loaded) -> Outputs:
         options = {"padding": True, "truncation": "only_first", "return_tensors": "pt"}

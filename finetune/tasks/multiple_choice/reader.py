@@ -13,7 +13,7 @@ from finetune.reading.column_profiles import NO_LABEL_MARKS
 from finetune.reading.columns import choose_columns, chosen_column, column_named
 from finetune.reading.earlier import is_earlier
 from finetune.reading.inputs import Input
-from finetune.reading.reader import Reader, Reading, Sample, Stream, group_choice
+from finetune.reading.reader import Reader, Reading, Sample, Stream, group_column
 from finetune.reading.tables import Cells, Table
 from finetune.schema import Example, Json, Row
 from finetune.settings.options import ReadingSettings
@@ -57,8 +57,7 @@ class MultipleChoiceReader(Reader):
     def stream(self, data: Input, known: Json, labelled: bool) -> Stream:
         table = data.table("question", "choices", *known.get("text", ()), *known.get("choices", ()), known.get("label"))
         columns = _find_columns(table, data.settings, known, labelled)
-        group = group_choice(data.settings, known)
-        group = group and chosen_column(table, group, "--group-column")
+        group = group_column(table, data.settings, known)
         if len(columns["text"]) < len(known.get("text", ())):
             logger.warning("The model was trained with the context %r, which %s lacks.", known["text"][1], data.name)
         if labelled:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 
 from finetune.reading.column_names import list_columns
-from finetune.reading.columns import choose_columns, chosen_column
+from finetune.reading.columns import choose_columns
 from finetune.reading.inputs import Input
-from finetune.reading.reader import Reader, Reading, Stream, group_choice
+from finetune.reading.reader import Reader, Reading, Stream, group_column
 from finetune.schema import Json, Row
 
 
@@ -16,8 +16,7 @@ class TableReader(Reader):
     def stream(self, data: Input, known: Json, labelled: bool) -> Stream:
         table, settings = data.table(*known.get("columns", ())), data.settings
         texts = choose_columns(table, settings.text_column or (), "--text-column")
-        group = group_choice(settings, known)
-        group = group and chosen_column(table, group, "--group-column")
+        group = group_column(table, settings, known)
 
         def rows() -> Iterator[Row]:
             for place, cells in table.entries():

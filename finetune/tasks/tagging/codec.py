@@ -11,7 +11,8 @@ from evaluators.tagging import Entity, TaggingEvaluator, entities_of
 from finetune.errors import FinetuneError
 from finetune.notices import Notices, noticing
 from finetune.schema import Pairs, Record, Row, Scored, Shown
-from finetune.tasks.codec import Arrays, Codec, about
+from finetune.scoring.calibration import Answers
+from finetune.tasks.codec import Arrays, CalibratedCodec, about
 from finetune.tasks.tagging.confidence import Chances, joins_of
 from finetune.tasks.tagging.rows import TaggedText, parse_row
 from finetune.tasks.tagging.schemes import check_entity_tags, in_scheme
@@ -22,6 +23,7 @@ from heads.labels import IGNORED_LABEL
 from heads.tags import ENTITY_TAG, best_path
 
 _MOST_WRONG, _MOST_RIGHT = 20, 4
+_MOST_TO_FIT = 500  # texts, since each temperature that is tried takes a pass over their words
 _MOST_WORDS, _WORDS_BEFORE, _LONGEST_WORD = 60, 20, 60
 
 
@@ -29,11 +31,13 @@ class _Part(NamedTuple):
     """A window's scores, which wait for those of the rest of its text."""
 
     first_word: int
-    scores: list[list[float]]
+    scores: np.ndarray
 
 
-class TaggingCodec(Codec):
+class TaggingCodec(CalibratedCodec):
     """An example is one window, so that memory does not depend on a text's length. Decoding takes the whole text."""
+
+    options = ("min_precision",)
 
     def evaluator(self) -> Evaluator:
         return TaggingEvaluator(entities=self.head["scheme"] != "plain")
@@ -70,7 +74,7 @@ class TaggingCodec(Codec):
             known = example["for_decoding"]
             scores = scores[known["skipped"] :][: len(known["tags"])]
             is_done = known["is_whole"] and not self.gives_details
-            found = self.best_tags(scores) if is_done else _Part(known["first_word"], scores.tolist())
+            found = self.best_tags(scores) if is_done else _Part(known["first_word"], scores.copy())
             pairs.append((found, known["tags"]))
         return pairs
 
@@ -85,6 +89,52 @@ class TaggingCodec(Codec):
             record = self._record(text, _scores_of(parts), tags, word_scores=True)
             found = {"text": text.text or " ".join(text.words), "words": text.words}
             yield about(row) | found | {"confidence": min(record["word_scores"])}
+
+    def answers(self, pairs: Pairs) -> Answers:
+        return self._answers(_by_text(pairs))
+
+    def chances(self, pairs: Pairs) -> Answers:
+        return self._answers(spread(_by_text(pairs), _MOST_TO_FIT))
+
+    def _answers(self, texts: list[Pairs]) -> Answers:
+        """Entities, or without a scheme each word's tag."""
+        names, transitions, is_plain = self.head["tags"], self.head["transitions"], self.head["scheme"] == "plain"
+        units = (lambda tags: [Entity(tag, i, i + 1) for i, tag in enumerate(tags)]) if is_plain else entities_of
+        found, right = [], []
+        for parts in texts:
+            given, wanted = map(units, self._joined(parts))
+            found += [(_scores_of(parts), given)] if given else []
+            right += map(set(wanted).__contains__, given)
+
+        def scored(chances: Chances, given: list[Entity]) -> list[float]:
+            if is_plain:
+                return chances.of_tags([names.index(each.label) for each in given])
+            return chances.of_entities(given, names, self._joins)
+
+        def at(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            each_text = (scored(Chances(scores, transitions, temperature), given) for scores, given in found)
+            return np.array([score for each in each_text for score in each]), np.array(right, bool)
+
+        return at
+
+    def sure_part(self, record: Record, least: float) -> tuple[object, Row]:
+        tags = list(record["tags"])
+        if "entities" not in record:
+            sure = zip(tags, record["word_scores"], strict=True)
+            return tags, {"tags": [tag if score >= least else None for tag, score in sure]}
+        for (_, start, end), entity in zip(entities_of(record["tags"]), record["entities"], strict=True):
+            if entity["score"] < least:
+                tags[start:end] = [None] * (end - start)
+        return record["entities"], {"entities": [e for e in record["entities"] if e["score"] >= least], "tags": tags}
+
+    def doubts(self, scored: Scored) -> list[float]:
+        """Of the word whose given tag is the least likely."""
+        names, transitions = self.head["tags"], self.head["transitions"]
+        texts = zip(_by_text(scored.decoded), scored.finished, strict=True)
+        return [
+            1 - min(Chances(_scores_of(parts), transitions, self.temperature).of_tags(list(map(names.index, tags))))
+            for parts, (_, tags) in texts
+        ]
 
     def as_row(self, item: object) -> Row:
         return {"text": item} if isinstance(item, str) else dict(item) if isinstance(item, Mapping) else {"words": item}
@@ -139,7 +189,7 @@ class TaggingCodec(Codec):
 
     def _record(self, text: TaggedText, scores: np.ndarray, tags: list[str], word_scores: int = False) -> Row:
         record: Row = {"words": text.words, "tags": tags}
-        names, chances = self.head["tags"], cache(lambda: Chances(scores, self.head["transitions"]))
+        names, chances = self.head["tags"], cache(lambda: Chances(scores, self.head["transitions"], self.temperature))
         if word_scores:
             record["word_scores"] = chances().of_tags(list(map(names.index, tags))) if tags else []
         if self.head["scheme"] == "plain":
@@ -174,7 +224,7 @@ def _by_text(pairs: Pairs) -> list[Pairs]:
 
 
 def _scores_of(parts: Pairs) -> np.ndarray:
-    return np.array([row for part, _ in parts for row in part.scores])
+    return np.concatenate([part.scores for part, _ in parts])
 
 
 def _tagged_texts(scored: Scored, is_plain: bool) -> Shown:

@@ -13,14 +13,14 @@ _LEAST_LOG = -200.0  # so that no allowed sequence rounds to 0
 class Chances:
     """The forward and backward algorithm, on a whole text's `[words, tags]`."""
 
-    def __init__(self, scores: np.ndarray, transitions: Transitions[np.ndarray] | None) -> None:
-        scores = np.asarray(scores, np.float64)
+    def __init__(self, scores: np.ndarray, transitions: Transitions[np.ndarray] | None, temperature: float = 1) -> None:
+        scores = np.asarray(scores, np.float64) / temperature
         self._factors = np.exp(np.maximum(scores - scores.max(-1, keepdims=True), _LEAST_LOG))
         self._forward = self._factors / self._factors.sum(-1, keepdims=True)
         self._backward = np.ones_like(scores)
         if transitions is None:
             return
-        self._start, self._step, end = (np.exp(each.astype(np.float64)) for each in transitions)
+        self._start, self._step, end = (np.exp(each.astype(np.float64) / temperature) for each in transitions)
         self._sums, reaching = np.empty(len(scores)), self._start
         for word, factor in enumerate(self._factors):
             self._sums[word] = reaching @ factor

@@ -81,7 +81,8 @@ class TaggingExport(Export):
         shape = {name: head.get_config().get(name) for name in ("body", "body_size", "activation", "norm_eps")}
         shape |= {"reads_last": self.upstream.is_causal, "vocabulary": len(roles)}
         anywhere = Transitions(*(np.zeros_like(each, np.float32) for each in allowed_transitions(head.tags, "plain")))
-        transitions = {name: torch.tensor(each) for name, each in (head.transitions or anywhere)._asdict().items()}
+        scores = (head.transitions or anywhere)._asdict()
+        transitions = {name: torch.tensor(each) / self.temperature for name, each in scores.items()}
         weights = transitions | {"roles": torch.tensor(roles)} | prefixed("norm", head.norm.state_dict())
         return {"head": shape}, weights | prefixed("rnn", None if head.rnn is None else head.rnn.state_dict())
 
@@ -115,7 +116,7 @@ class TaggingExport(Export):
     def ours(self) -> Outputs:
         examples = [windows[0].example for windows in self._windows.cut(self._sentences)]
         scores = [each[: len(words)] for each, words in zip(self.output_for(examples), self._sentences, strict=True)]
-        return {"logits": torch.cat(scores), "predicted tags": list(map(self.head.decode, scores))}
+        return {"logits": torch.cat(scores) / self.temperature, "predicted tags": list(map(self.head.decode, scores))}
 
     def theirs(self, loaded: Loaded) -> Outputs:
         # The modelling file's logits are those of whole sequences; the ones to compare come from its output layer.

@@ -68,7 +68,7 @@ def choose_columns(table: Table, settings: ReadingSettings, known: Json, with_ta
         tools = first_named(table.columns, ("tools", "functions"))
         columns = columns._replace(chats=tuple(chats), system=system, tools=tools)
     if chats or columns.target or canonical(columns.source[0]) in TARGET_NAMES:  # else a label is the text's class
-        return columns._replace(marks=tuple(mark_columns(table, (*read, getattr(settings, "group_column", None)))))
+        return columns._replace(marks=tuple(mark_columns(table, (*read, settings.group_column))))
     return columns
 
 
@@ -177,7 +177,7 @@ def _source_and_target(table: Table, settings: ReadingSettings, known: Json, wit
     chats = None if asked or (with_target and is_earlier()) else _chats(table)
     if chats and (chats.target or not with_target):
         return chats
-    pair = _obvious_pair(table, source, getattr(settings, "group_column", None), bool(with_target))
+    pair = _obvious_pair(table, source, settings.group_column, bool(with_target))
     if chats and (not pair or chats.source[0] in (*pair.source, pair.target)):
         return chats
     if pair:
@@ -215,7 +215,7 @@ def _lone_source(table: Table, settings: ReadingSettings, known: Json) -> tuple[
         chats = _chats(table)
         if found := chats.source if chats else _named_source(table.columns):
             return found
-    return ColumnGuesser(table).texts(1, label=known.get("target"), group=getattr(settings, "group_column", None))
+    return ColumnGuesser(table).texts(1, label=known.get("target"), group=settings.group_column)
 
 
 def _obvious_pair(table: Table, source: tuple[str, ...], group: str | None, is_needed: bool) -> TextColumns | None:

@@ -1,10 +1,10 @@
 """Texts or pairs with a label each, for a head that pools."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from finetune.errors import FinetuneError
-from finetune.schema import Row, sequences_of
+from finetune.schema import Example, Row, sequences_of
 from finetune.tasks.codec import Codec, texts_of
 from finetune.tasks.shared.windows import in_windows
 from heads.labels import Label
@@ -45,6 +45,10 @@ class PooledCodec(Codec):
     @abstractmethod
     def encode_label(self, example: Row, key: str) -> None:
         """Replace the label under `key` with what the head takes, or raise a ValueError."""
+
+    def classes_of(self, example: Example) -> Collection[int]:
+        """Those that a training example helps to place."""
+        return ()
 
     def as_row(self, item: object) -> Row:
         inputs = self.head.get("inputs", 1)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from threading import get_ident
 from typing import NamedTuple
 
 import torch
@@ -108,9 +109,9 @@ class FittedStart(Objective):
 
 @contextmanager
 def inputs_of(layer: nn.Module) -> Iterator[list[Tensor]]:
-    """A list that receives what the layer is called with."""
-    inputs: list[Tensor] = []
-    with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+    """A list that receives what this thread calls the layer with."""
+    inputs, thread = list[Tensor](), get_ident()
+    with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]) if get_ident() == thread else None):
         yield inputs
 
 

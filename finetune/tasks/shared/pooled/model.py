@@ -2,27 +2,35 @@
 
 import dataclasses
 from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
+import numpy as np
 from torch import Tensor
 from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 from finetune.data.batching import MicroBatch
-from finetune.data.inference import Output
+from finetune.data.inference import Output, infer, plan_batches
 from finetune.errors import FinetuneError
+from finetune.model.fast.execution import evaluating
 from finetune.model.sequential import Model
 from finetune.model.stock.heads import pretrained_pooler, required_wiring
 from finetune.model.text.markers import frame_of
-from finetune.model.upstream import Upstream
-from finetune.schema import Json, Pairs, Rules, Tokenizer
+from finetune.model.upstream import Upstream, fast_layers
+from finetune.schema import Example, Json, Pairs, Row, Rules, Tokenizer
+from finetune.scoring import calibration
 from finetune.settings.options import RunSettings
-from finetune.tasks.codec import Codec
+from finetune.tasks.codec import Arrays, Codec, without
 from finetune.tasks.export import Export, Loaded, Outputs, label_settings, prefixed
 from finetune.tasks.model import FileTask, by_example
 from finetune.tasks.shared.pooled.codec import PooledCodec
+from finetune.tasks.shared.pooled.fitting import inputs_of
 from finetune.tasks.shared.pooled.linear import Fitter, Layer
 
+_FOR_A_CENTRE, _FOR_ALL_CENTRES = 10, 100  # examples; the second where there are few classes
 _USAGE = """\
 from transformers import pipeline
 
@@ -39,6 +47,7 @@ class PooledTask(FileTask):
 
     codec: PooledCodec
     usual_rules: ClassVar[Rules] = Rules()
+    _vectors: list[Tensor] | None = None  # that the output layer was given, while novelty is noted
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -90,6 +99,49 @@ class PooledTask(FileTask):
     def decoded_pairs(self, output: Output, batch: MicroBatch) -> Pairs:
         targets = by_example(self.model.head.targets(batch.features), batch.size)
         return self.codec.pairs(self.outputs(output, batch), targets, batch.examples or ())
+
+    def outputs(self, output: Output, batch: MicroBatch) -> Arrays:
+        if self._vectors:
+            found = calibration.novelties(_as_array(self._vectors.pop()), self.model.metadata["calibration"]["centres"])
+            for example, novelty in zip(cast(list[Row], batch.examples), found.tolist(), strict=True):
+                example["for_decoding"] = example.get("for_decoding", {}) | {"novelty": novelty}
+        return super().outputs(output, batch)
+
+    @contextmanager
+    def noting_novelty(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if "centres" in self.model.metadata.get("calibration", ()):
+                self._vectors = stack.enter_context(inputs_of(self.model.head.classifier))
+            yield
+
+    def centres(self, seen: Callable[[], list[Example]]) -> str | None:
+        if self.codec.tokenizing is None or type(self.model.head).forward is not self.head_class.forward:
+            return None
+        examples = seen()
+        classes, counts, chosen = list(map(self.codec.classes_of, examples)), Counter[int](), []
+        quota = max(_FOR_A_CENTRE, _FOR_ALL_CENTRES // max(len(set().union(*classes)), 1))
+        for place, own in enumerate(classes):
+            if any(counts[each] < quota for each in own):
+                counts.update(own)
+                chosen.append(place)
+        if not chosen:
+            return None
+        return calibration.centres_of(self._vectors_of([examples[i] for i in chosen]), [classes[i] for i in chosen])
+
+    def novelties(self, examples: Sequence[Example], centres: str) -> np.ndarray:
+        return calibration.novelties(self._vectors_of(examples), centres)
+
+    def _vectors_of(self, examples: Sequence[Example]) -> np.ndarray:
+        model, batcher = self.model, self.batcher()
+        plan, device = plan_batches(examples, self.rules().batch_size), model.head.classifier.weight.device
+        with evaluating(model), fast_layers(model), inputs_of(model.head.classifier) as inputs:
+            batches = (batcher.collate([without(examples[i], "label", "labels") for i in each]) for each in plan)
+            found = [infer(model, each, batcher, device, lambda *_: _as_array(inputs.pop()))[1] for each in batches]
+        return np.concatenate(found)[np.concatenate(plan).argsort()]
+
+
+def _as_array(vectors: Tensor) -> Any:
+    return vectors.float().cpu().numpy()
 
 
 class PooledExport(Export):
@@ -156,7 +208,7 @@ class PooledExport(Export):
         return [f"Pass `truncation=True`, to cut at {limit} tokens as in training."]
 
     def ours(self) -> Outputs:
-        output = self.output_for(self.codec.encode_inputs(self._inputs))
+        output = self.output_for(self.codec.encode_inputs(self._inputs)) / self.temperature
         return {"logits": self.comparable(output.reshape(len(self._inputs), -1)), "labels": self.settings()["id2label"]}
 
     def theirs(self, loaded: Loaded) -> Outputs:
