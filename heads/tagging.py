@@ -27,7 +27,8 @@ class TaggingHead(Head):
     `cut_ends` `[sequences, 2]`, whether the sequence starts and ends inside a longer text.
 
     `scheme` is one of `SCHEMES` or "plain"; by default it is judged from `tags`. Tags that the scheme needs for
-    an entity type are added if they are missing.
+    an entity type are added if they are missing. A head that is not `constrained` adds none, and gives each word
+    its likeliest tag even where that breaks the scheme, as transformers' taggers do.
 
     `activation` and `norm_eps` add the dense layer and layer norm that some of transformers' taggers begin with.
     """
@@ -48,6 +49,7 @@ class TaggingHead(Head):
         dropout: float = 0.1,
         activation: str | None = None,
         norm_eps: float | None = None,
+        constrained: bool = True,
     ) -> None:
         super().__init__()
         if not all(isinstance(tag, str) for tag in tags) or len(set(tags)) < max(len(tags), 2):
@@ -55,7 +57,8 @@ class TaggingHead(Head):
         check_choice("body", body, BODIES)
         check_choice("activation", activation or "tanh", ACTIVATIONS)
         self.scheme = scheme or scheme_of(tags)
-        self.tags = _completed(tags, self.scheme)
+        kept_to = self.scheme if constrained else "plain"
+        self.tags = _completed(tags, kept_to)
         self._config: Config = {
             "hidden_size": hidden_size,
             "tags": self.tags,
@@ -68,6 +71,7 @@ class TaggingHead(Head):
         # Only where they are in use, so that a subclass that lists its arguments need not know them.
         self._config |= {} if activation is None else {"activation": activation}
         self._config |= {} if norm_eps is None else {"norm_eps": norm_eps}
+        self._config |= {} if constrained else {"constrained": False}
         self.dense = nn.Identity() if activation is None else nn.Linear(hidden_size, hidden_size)
         self.activation = nn.Identity() if activation is None else ACTIVATIONS[activation]()
         self.norm = nn.Identity() if norm_eps is None else nn.LayerNorm(hidden_size, norm_eps)
@@ -75,7 +79,7 @@ class TaggingHead(Head):
         recurrent = RNNS.get(body)
         self.rnn = recurrent(hidden_size, body_size, batch_first=True, bidirectional=True) if recurrent else None
         self.classifier = nn.Linear(2 * body_size if recurrent else hidden_size, len(self.tags))
-        allowed = allowed_transitions(self.tags, self.scheme)
+        allowed = allowed_transitions(self.tags, kept_to)
         self.crf = CRF(allowed) if crf else None
         self._constraints = Transitions(*(np.where(each, 0, -np.inf).astype(np.float32) for each in allowed))
 

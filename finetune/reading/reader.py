@@ -125,7 +125,7 @@ class Reader(ABC):
         return row.get(self.target)
 
     def text_columns(self, decided: Json) -> Sequence[str]:
-        return decided["text"]
+        return decided.get("text", ())
 
     def used_columns(self, decided: Json, table: Table) -> Iterable[str]:
         """Those that are read. By default, all that `decided` names."""

@@ -22,7 +22,7 @@ from finetune.notices import logger
 from finetune.schema import HeadConfig
 from finetune.settings.options import RunSettings
 from finetune.tasks.choosing import built_in_task_of
-from finetune.tasks.shared.label_names import label_names
+from finetune.tasks.shared.label_names import are_nameless, label_names
 from finetune.tasks.tagging.spellings import respellings
 from heads import storage
 from heads.base import Head, counterpart_of
@@ -163,7 +163,7 @@ def _rows_for(
     """Each label's trained row: by name, or else by id if the head `has_ids`. The user gave the ids their `names`."""
     if rows := _by_name(labels, trained):
         return rows
-    is_nameless = list(trained) == [f"LABEL_{row}" for row in range(len(trained))]
+    is_nameless = are_nameless(trained)
     numbers = list(map(str, range(len(trained))))
     if has_ids and is_nameless and names is not None and len(names) == len(trained):
         return {label: row for row, label in enumerate(names) if label in labels}

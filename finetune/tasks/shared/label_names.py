@@ -49,6 +49,29 @@ def respellings(counts: Mapping[str, int], settled: Sequence[str], path: str) ->
     return changes
 
 
+def are_nameless(labels: Sequence[str]) -> bool:
+    """Whether they are those that transformers makes up."""
+    return bool(labels) and list(labels) == [f"LABEL_{row}" for row in range(len(labels))]
+
+
+def as_published(counts: Mapping[str, int], known: Json, path: str) -> dict[str, str]:
+    """For a transformers model, which remembers no file: its own labels for a file's ids, or for other spellings."""
+    if not (labels := known.get("published_labels")):
+        return {}
+    by_id = {f"{row}{ending}": label for ending in ("", ".0") for row, label in enumerate(labels)}
+    if not counts.keys() <= by_id.keys() - set(labels):
+        return respellings(counts, labels, path)
+    if not are_nameless(labels):
+        logger.warning(
+            "%s: taking its numbers for the model's ids (%s). If its order is another, give that as --label-names.",
+            *(
+                path,
+                ", ".join(f"{row}: {label}" for row, label in enumerate(labels[:10])) + ", ..." * (len(labels) > 10),
+            ),
+        )
+    return by_id
+
+
 def name_of(label: str, names: Sequence[str] | None) -> str:
     """The name of an id. A label that is a name already stays."""
     if not names:

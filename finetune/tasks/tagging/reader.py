@@ -17,7 +17,7 @@ from finetune.reading.inputs import Input
 from finetune.reading.reader import Reader, Reading, Sample, Stream, group_choice
 from finetune.reading.storage import Rows, collect
 from finetune.schema import Json, Row
-from finetune.tasks.shared.label_names import label_names
+from finetune.tasks.shared.label_names import as_published, label_names
 from finetune.tasks.tagging.rows import parse_row, parse_span
 from finetune.tasks.tagging.schemes import are_entity_tags, check_entity_tags, has_slips
 from finetune.tasks.tagging.spellings import respellings
@@ -69,10 +69,12 @@ class TaggingReader(Reader):
     def read(self, data: Input, known: Json) -> Reading:
         name, rows, decided, counts = super().read(data, known)
         trained = known.get("labels", ())
+        changes: dict[str, str] = {}
         # A model that was built in a script remembers no file, and may have such tags as plain classes.
         if (trained or data.role == "train") and not is_earlier() and (changes := respellings(counts, trained)):
             shown = ", ".join(f"{tag!r} as {new!r}" for tag, new in islice(changes.items(), 3))
             logger.info("%s: the tags mark entities, so reading %s%s.", name, shown, ", ..." * (len(changes) > 3))
+        if changes := changes or as_published(counts, known, name):
             rows = collect(_respelt(row, changes) for row in rows)
             counts = Counter(tag for row in rows for tag in self.labels_of(row))
         marks_entities = scheme_of(trained) != "plain" if trained else data.role == "train" and has_slips(counts)
@@ -104,7 +106,7 @@ class TaggingReader(Reader):
 
     def text_columns(self, decided: Json) -> Sequence[str]:
         # Words and raw text are equally good to predict from.
-        name = decided["words"]
+        name = decided.get("words", "text")
         return [] if folded(name) in (*WORD_NAMES, "text") or name.isdecimal() else [name]
 
     def split_key(self, row: Row) -> Row:

@@ -16,7 +16,7 @@ from finetune.reading.storage import collect
 from finetune.reading.tables import Table
 from finetune.schema import Json, Row
 from finetune.settings.options import ReadingSettings, flag
-from finetune.tasks.shared.label_names import respellings
+from finetune.tasks.shared.label_names import as_published, respellings
 
 Labelled = tuple[Iterator[Row], Columns, Json]
 
@@ -62,7 +62,8 @@ class ClassReader(PooledReader):
         name, rows, decided, counts = super().read(data, known)
         if data.settings.keep_label_case or known.get("keep_label_case"):
             return Reading(name, rows, decided | {"keep_label_case": True}, counts)
-        if changes := respellings(counts, decided.get("label_names") or known.get("labels", ()), name):
+        settled = decided.get("label_names") or known.get("labels", ())
+        if changes := as_published(counts, known, name) or respellings(counts, settled, name):
             rows = collect(self.respelt(row, changes) for row in rows)
             counts = Counter(label for row in rows for label in self.labels_of(row))
         return Reading(name, rows, decided | {"labels": sorted(counts)}, counts)
@@ -85,6 +86,6 @@ def with_flat_lists(table: Table) -> Table:
 
 def pooled_columns(table: Table, settings: ReadingSettings, known: Json, **label_kind: bool) -> Columns:
     """`find_columns`, with what the user and the training file have settled."""
-    remembered = Columns(tuple(known["text"]), known["label"]) if known else None
+    remembered = Columns(tuple(known["text"]), known["label"]) if "text" in known else None
     text, label, group = settings.text_column, settings.label_column, group_choice(settings, known)
     return find_columns(table, text=text, label=label, group=group, remembered=remembered, **label_kind)
