@@ -18,6 +18,7 @@ from finetune.model.stock.adapters import adapter_notes, check_adapter
 from finetune.model.stock.networks import MODELLING_FILE, Coded, Stock
 from finetune.model.upstream import Upstream, adapter_of, keep_bases_out_of
 from finetune.notices import logger, recording
+from finetune.prediction.exported import keep_settings
 from finetune.prediction.opening import refuse_run_without_model
 from finetune.run_files import warn_if_unfinished
 from finetune.runtime.randomness import keeping_random_state
@@ -98,6 +99,7 @@ def _export(model: Model, task: TaskModel, facts: Facts, target: Path, as_adapte
 
 def _write(kind: Export, ours: Outputs, facts: Facts, target: Path, as_adapter: bool) -> float:
     with writing(target) as aside:
+        keep_settings(kind.model, aside)
         kind.write(aside, as_adapter)
         if not isinstance(kind.head, EmptyHeads):
             (aside / EXPORTED_HEAD).mkdir()

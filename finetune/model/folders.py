@@ -10,7 +10,7 @@ from finetune.run_files import BEST_POINTER, MODEL_DESCRIPTION, MODULES
 from heads import storage
 from heads.storage import StorageError, read_json
 
-EXPORTED_HEAD = "finetune_head"  # in an export, for training on from it
+EXPORTED_HEAD = "finetune_head"  # in an export, for predicting with it and training on from it
 ADAPTER_WEIGHTS = "adapter.safetensors"
 
 Class = TypeVar("Class", bound=type)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import transformers
@@ -38,6 +38,8 @@ _FALLBACK_LENGTH = 512
 _ADDED_WEIGHTS = "added.safetensors"
 _FIRST_WITH_SINGLE_MARKERS = 3  # formats 1 and 2 doubled a text's own start and end tokens
 _OUTPUTS = ("token_embeddings", "loss", "logits")
+
+Kind = TypeVar("Kind", bound="Upstream")
 
 
 class Upstream(nn.Module):
@@ -181,16 +183,7 @@ class Upstream(nn.Module):
                 self.tokenizer.save_pretrained(folder)
         if added := self._added_weights():
             save_file({name: value.cpu().clone() for name, value in added.items()}, Path(folder, _ADDED_WEIGHTS))
-        config = {
-            "transformer_class": type(unwrapped(self.transformer)).__name__,
-            "has_tokenizer": self.tokenizer is not None,
-            "max_length": self.max_length,
-            "passes_all_inputs": self._passes_all_inputs,
-        }
-        if self.earlier_encoding:
-            config["earlier_encoding"] = True
-        if "eager" in str(self.transformer.config._attn_implementation):  # it alone caps Gemma 2's scores
-            config["attention"] = "eager"
+        config = settings_of(self)
         if self._lora_adapter is not None:
             config["lora"] = self._lora_adapter.save(Path(folder))
         storage.describe(Path(folder), self, config, others)
@@ -203,10 +196,7 @@ class Upstream(nn.Module):
         kind = pretrained.saved_class(folder, config["transformer_class"], parts)
         adapter = loading.load_adapted(folder, kind, config["lora"]) if "lora" in config else None
         model = loading.load_saved_model(folder, kind) if adapter is None else adapter.model
-        if "attention" in config:
-            model.set_attn_implementation(config["attention"])
-        with vocabulary.opening_saved_model():
-            upstream = cls(model, folder if config["has_tokenizer"] else None, max_length=config["max_length"])
+        upstream = reopened(cls, model, folder if config["has_tokenizer"] else None, config)
         upstream.continue_from(folder)
         upstream._lora_adapter = adapter
         upstream._restore_added_weights(folder)
@@ -334,6 +324,32 @@ class Upstream(nn.Module):
         if not least <= wanted <= limit:
             raise FinetuneError(f"max_length is {wanted}, but this model takes from {least} to {limit} tokens.")
         return wanted
+
+
+def settings_of(upstream: Upstream) -> Json:
+    """What its transformer's and its tokenizer's files do not hold."""
+    settings = {
+        "transformer_class": type(unwrapped(upstream.transformer)).__name__,
+        "has_tokenizer": upstream.tokenizer is not None,
+        "max_length": upstream.max_length,
+        "passes_all_inputs": upstream._passes_all_inputs,
+    }
+    if upstream.earlier_encoding:
+        settings["earlier_encoding"] = True
+    if "eager" in str(upstream.transformer.config._attn_implementation):  # it alone caps Gemma 2's scores
+        settings["attention"] = "eager"
+    return settings
+
+
+def reopened(cls: type[Kind], model: PreTrainedModel, tokenizer: Tokenizer, settings: Json) -> Kind:
+    """The upstream that had these `settings_of`."""
+    if "attention" in settings:
+        model.set_attn_implementation(settings["attention"])
+    with vocabulary.opening_saved_model():
+        upstream = cls(model, tokenizer, max_length=settings["max_length"])
+    upstream.earlier_encoding = settings.get("earlier_encoding", False)
+    upstream._passes_all_inputs = settings.get("passes_all_inputs", False)
+    return upstream
 
 
 def paths_of(upstream: Upstream) -> Paths:
