@@ -201,7 +201,7 @@ def test_an_unfinished_run_exports_with_a_warning(tmp_path, caplog):
     finetune.export(tmp_path / "run", tmp_path / "half")
     assert "not finished" in caplog.text
     with pytest.raises(finetune.FinetuneError, match="is an export"):
-        finetune.load(tmp_path / "half")
+        finetune.export(tmp_path / "half", tmp_path / "again")
 
 
 def test_only_an_earlier_export_is_replaced(tmp_path, monkeypatch):
