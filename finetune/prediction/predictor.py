@@ -21,6 +21,7 @@ from finetune.notices import Notices, logger
 from finetune.prediction import label_studio
 from finetune.prediction.files import add_details, write_predictions, writing_output
 from finetune.prediction.opening import open_model
+from finetune.prediction.published import with_label_names
 from finetune.reading.earlier import reading_as_earlier
 from finetune.reading.inputs import Input, names_in
 from finetune.reading.reader import Reader
@@ -92,7 +93,7 @@ class Predictor:
 
     def stream(self, data: object, **options: object) -> Iterator[Record]:
         """As `predict_file`, but one record at a time, in bounded memory."""
-        return (record for _, record in self._beside_rows(data, options))
+        return (record for _, record in self._named(options)._beside_rows(data, options))
 
     def write(
         self,
@@ -108,6 +109,7 @@ class Predictor:
         With `format="label-studio"` it is a JSON file of pre-annotations.
         """
         self._guard(path := Path(output), "--output (output=)", data)
+        self = self._named(options)
         if format is None:
             return write_predictions(self._beside_rows(data, options), path, overwrite)
         label_studio.check_request(format, path, options)
@@ -144,6 +146,7 @@ class Predictor:
             if os.path.lexists(save_predictions):
                 raise FinetuneError(f"{save_predictions} exists already. Give --save-predictions a new file.")
             self._guard(Path(save_predictions), "--save-predictions", ())  # a new file is none of the data
+        self = self._named(reading)
         score = partial(self._scores, evaluator, save_predictions, count_unknown_labels)
         # For a user's collator, a list of strings is rows.
         if isinstance(data, str | os.PathLike) or hasattr(data, "iloc") or (names_in(data) and not self._collate_fn):
@@ -151,6 +154,15 @@ class Predictor:
         if reading:
             raise FinetuneError(f"{', '.join(reading)}: these options are for files, but rows were given.")
         return score(data)
+
+    def _named(self, options: Json) -> "Predictor":
+        """A copy, if `label_names` names the labels of a model that has none: other threads may be using this one."""
+        if (model := with_label_names(self.model, options)) is self.model:
+            return self
+        named = copy.copy(self)
+        named.model, named._task = model, task_of(model)
+        named._batcher = named._task.batcher(self._collate_fn)
+        return named
 
     def _file_scores(self, data: object, settings: ReadingSettings, score: Callable[[object], Scores]) -> Scores:
         """A model of 0.1 may have learnt from a misread file, and can then only be scored on that reading."""

@@ -91,9 +91,15 @@ def test_labels_without_names(tmp_path):
     folder, *theirs = published(tmp_path, "SequenceClassification", num_labels=3)
     expected, predictor = logits(*theirs, TEXTS), finetune.load(folder)
     loss = pytest.approx(torch.nn.functional.cross_entropy(expected, torch.tensor(IDS)).item(), 1e-4)
-    ids = table(tmp_path, text=TEXTS, label=IDS)
+    ids, names = table(tmp_path, text=TEXTS, label=IDS), names_file(tmp_path, NAMES)
     assert predictor.evaluate(ids)["loss"] == loss
     assert predictor.predict(TEXTS)[0]["label"] == f"LABEL_{expected[0].argmax()}"
+    for path in (ids, tiny.write_csv(tmp_path / "named.csv", ROWS)):
+        assert predictor.evaluate(path, label_names=names)["loss"] == loss
+    records = predictor.predict_file(ids, label_names=names)
+    assert [each["label"] for each in records] == [NAMES[each] for each in expected.argmax(1)]
+    with pytest.raises(FinetuneError, match="2 lines for the model's 3 labels"):
+        predictor.evaluate(ids, label_names=names_file(tmp_path, NAMES[:2]))
 
 
 def test_multilabel(tmp_path):
@@ -141,6 +147,7 @@ def test_a_tagger_without_names(tmp_path):
         row["tags"] = logits(model, tokenizer, [" ".join(row["words"])])[0, 1:-1].argmax(1).tolist()
     path = multiple_choice.write_lines(tmp_path / "ids.jsonl", rows)
     assert predictor.evaluate(path)["accuracy"] == 1
+    assert predictor.evaluate(path, label_names=names_file(tmp_path, export_cases.TAGS))["f1"] == 1
 
 
 def test_question_answering(tmp_path):
