@@ -39,6 +39,7 @@ setup(
         "excel": ["python-calamine>=0.3"],
         "generation": ["rouge-score", "sacrebleu"],
         "lora": ["peft>=0.22"],
+        "search": ["optuna>=4.2"],
         "s3": ["s3fs"],
         "tensorboard": ["tensorboard"],
         "dev": [
@@ -48,6 +49,7 @@ setup(
             "import-linter",
             "moto[s3]",
             "mypy",
+            "optuna",
             "peft",
             "psutil",
             "pytest",

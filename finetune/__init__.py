@@ -19,9 +19,10 @@ if TYPE_CHECKING:
         register_head as register_head,
         register_task as register_task,
     )
+    from finetune.prediction.comparing import compare as compare
     from finetune.prediction.predictor import Predictor as Predictor, load as load
     from finetune.reports import report as report
-    from finetune.runs.entry import resume as resume, train as train
+    from finetune.runs.entry import resume as resume, search as search, train as train
     from finetune.runs.inspection import inspect as inspect
     from finetune.runtime.randomness import set_seed as set_seed
     from finetune.schema import Result as Result
@@ -45,9 +46,10 @@ _NAMES = {
     "model.sequential": "Model MultiHeadModel",
     "model.upstream": "Upstream",
     "plugins": "register_evaluator register_head register_task",
+    "prediction.comparing": "compare",
     "prediction.predictor": "Predictor load",
     "reports": "report",
-    "runs.entry": "resume train",
+    "runs.entry": "resume search train",
     "runs.inspection": "inspect",
     "runtime.randomness": "set_seed",
     "schema": "Result",

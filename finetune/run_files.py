@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypedDict, TypeVar
 
 from finetune.notices import logger
-from finetune.schema import Calibration, Json, Scores
+from finetune.schema import Calibration, Json, Scores, Shown
 
 RUN_DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
@@ -28,6 +28,12 @@ MODEL_DESCRIPTION = "finetune.json"
 MODULE_DESCRIPTION = "module.json"
 MANIFEST = "manifest.json"
 CHECKPOINT_STATE = "state.json"
+FOLDS = "folds.json"
+OUT_OF_FOLD = "out_of_fold.jsonl"
+LABEL_ISSUES = "label_issues.csv"
+OF_FOLDS = (FOLDS, OUT_OF_FOLD, LABEL_ISSUES)
+SEARCH = "search.json"
+COMPARISON = "comparison.html"
 TENSORBOARD = "tensorboard"
 LOCK = ".lock"
 
@@ -50,6 +56,9 @@ class Description(TypedDict, total=False):
     has_checkpoint: bool
     command: Json | None  # the options of a run on files
     files: list[str]  # its own, beyond `RECORDS`
+    children: list[str]  # the folders of its folds or trials
+    course: Json  # what must stay the same for those to be continued
+    scores: Json  # a finished trial's `scores.json`, which would go with its model
 
 
 class Manifest(TypedDict, total=False):
@@ -64,8 +73,46 @@ class SavedScores(TypedDict, total=False):
     """`scores.json` and `test_scores.json`."""
 
     step: int
+    file: str  # that was tested
     scores: Scores
     scored_step: int  # where the scores are those of an earlier model, since this one has learnt the dev rows
+
+
+class Folds(TypedDict, total=False):
+    """`folds.json`. But for `of_each`, it is about all their predictions together."""
+
+    count: int
+    metric: str
+    prefers_greater: bool
+    scores: Scores
+    of_each: list[dict[str, float]]
+    resampled: Json  # the deciding score without each part of the rows
+    tuned: dict[str, float]  # such as a threshold, by the name of the head's buffer
+    calibration: Calibration
+    examples: list[Shown]
+
+
+class Trial(TypedDict):
+    number: int
+    options: Json  # where they differ from the search's own
+    ending: str
+    score: float
+    curve: list[list[float]]  # the share of its steps and the score, at each evaluation
+    resampled: Json | None
+
+
+class Search(TypedDict, total=False):
+    """`search.json`."""
+
+    space: Json  # each option's values, or its `low` and `high`
+    first: Json  # the values that the first trial chose for those
+    metric: str
+    sign: int  # 1 where a greater score is better, and else -1
+    trials: list[Trial]
+    best: int
+    result: Json  # the best one's
+    verdict: str
+    seconds: float  # that have been spent
 
 
 class Sizes(TypedDict):
@@ -123,6 +170,10 @@ def calibrations_in(model: Path) -> dict[str, Calibration]:
 def resume_command(run: str | os.PathLike[str]) -> str:
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return join(["finetune", "resume", os.fspath(run)])
+
+
+def has_finished(run: Path) -> bool:
+    return read_object(run / REPORT_DATA).get("ending") in FINISHED and (run / MODULES).exists()
 
 
 def warn_if_unfinished(run: Path) -> None:

@@ -18,6 +18,7 @@ from finetune.runtime.ranks import is_main_process
 from finetune.runtime.signals import pausing_at_once
 from finetune.schema import Json
 from finetune.settings.options import RunSettings
+from finetune.settings.search_space import search_settings
 from finetune.settings.times import LAUNCHED_AT
 from finetune.shadowing import refuse_hidden_packages
 from finetune.texts import printable
@@ -40,8 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 refuse_hidden_packages()
             for path in options.pop("plugin", ()):
                 plugins.import_file(path)
-            if command in ("train", "resume"):
-                _train(options, launched_at)
+            if command in ("train", "resume", "search"):
+                _train(command, options, launched_at)
             elif is_main_process():
                 _COMMANDS[command](options)
             with _writing_results():
@@ -91,13 +92,16 @@ def _discard_results() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _train(options: Json, launched_at: float | None) -> None:
+def _train(command: str, options: Json, launched_at: float | None) -> None:
     from finetune.runs import entry as runs
 
     folder = options.pop("folder", None)
     if "config" in options:
         options = read_config(options.pop("config")) | options
-    settings = RunSettings.of(options) if folder is None else runs.resumed_settings(folder, options)
+    if folder is not None:
+        settings = runs.resumed_settings(folder, options)
+    else:
+        settings = search_settings(options) if command == "search" else RunSettings.of(options)
     with pausing_at_once():
         result = runs.start(settings, launched_at)
     if is_main_process():
@@ -148,6 +152,15 @@ def _predict(options: Json) -> None:
         _show(json.dumps(record, ensure_ascii=not is_utf8))
 
 
+def _compare(options: Json) -> None:
+    from finetune.prediction.comparing import compare, format_comparison
+    from finetune.tracking.metrics_file import strict_json
+
+    as_json = options.pop("json", False)
+    result = compare(*options.pop("models"), **options)
+    _show(strict_json(result) if as_json else "\n".join(map(_on_one_line, format_comparison(result))))
+
+
 def _export(options: Json) -> None:
     from finetune.exporting import export
 
@@ -184,6 +197,7 @@ _COMMANDS = {
     "inspect": _inspect,
     "evaluate": _evaluate,
     "predict": _predict,
+    "compare": _compare,
     "export": _export,
     "report": _report,
     "list": _list,

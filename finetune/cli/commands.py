@@ -7,9 +7,11 @@ from finetune.version import __version__
 _OF_TRAIN = (JobSettings, ReadingSettings, TaskSettings, AdaptingSettings, TrainingSettings)
 _FIRST_FOR_TRAIN = (
     *("model", "train", "output", "dev", "task", "text_column", "label_column"),
-    *("epochs", "batch_size", "lr", "lora", "resume"),
+    *("epochs", "batch_size", "lr", "lora", "folds", "resume"),
 )
+_FIRST_FOR_SEARCH = ("model", "train", "output", "dev", "test", "time_limit", "lr", "epochs", "batch_size")
 _FIRST_FOR_RESUME = ("epochs", "time_limit", "checkpoint", "allow_changes")
+_MODELS = "a run, an export, or a transformers model with a trained head (a folder or a hub name)"
 
 
 def command_parser() -> Parser:
@@ -23,8 +25,18 @@ def command_parser() -> Parser:
     train = command("train", "train a model and save the best one", "--model M --train FILE --output DIR")
     resume = command("resume", "continue a run; options replace the saved ones", "DIR")
     resume.add_argument("folder", metavar="DIR", help="the run's folder, or the URL of its mirror")
-    for each, first in ((train, _FIRST_FOR_TRAIN), (resume, _FIRST_FOR_RESUME)):
-        add_flags(each, *_OF_TRAIN, first=first)
+    search = command(
+        "search", "train with several settings and save the best model", "--model M --train FILE --output DIR"
+    )
+    search.description = (
+        "Train with several settings and save the best model. An option of train may have several values "
+        "(--epochs 2 4) or a range (--lr 1e-5..1e-3); repeat one that takes several anyway. Here --time-limit is the "
+        "time for the whole search."
+    )
+    for each in (search, resume):
+        each.add_argument("--trials", type=int, metavar="N", help="the most trials of a search; by default 10")
+    for each, first in ((train, _FIRST_FOR_TRAIN), (resume, _FIRST_FOR_RESUME), (search, _FIRST_FOR_SEARCH)):
+        add_flags(each, *_OF_TRAIN, first=first, lists=each is search)
         files = each.add_argument_group("Options from a file")
         files.add_argument("--config", metavar="FILE", help="a TOML file of these options; flags take precedence")
 
@@ -44,10 +56,18 @@ def command_parser() -> Parser:
     evaluate.add_argument(
         "--save-predictions", metavar="FILE", help="write each row with its prediction, as JSON Lines"
     )
-    evaluate.add_argument(
-        "--count-unknown-labels", action="store_true", help="score a label that the model lacks as a mistake"
-    )
-    add_flags(evaluate, JobSettings, only=("evaluator",))
+    compare = command("compare", "score several models on a labelled file, and say which is better", "A B --data FILE")
+    compare.add_argument("models", nargs="+", metavar="MODEL", help=f"two or more of: {_MODELS}")
+    compare.add_argument("--data", nargs="+", required=True, metavar="FILE", help="labelled rows that none has seen")
+    compare.add_argument("--metric", metavar="NAME", help="the score to compare; by default the first model's main one")
+    compare.add_argument("--output", metavar="FILE", help="write the rows on which they differ: CSV, TSV or JSON Lines")
+    compare.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
+    compare.add_argument("--json", action="store_true", help="print one JSON object")
+    for each in (evaluate, compare):
+        each.add_argument(
+            "--count-unknown-labels", action="store_true", help="score a label that the model lacks as a mistake"
+        )
+        add_flags(each, JobSettings, only=("evaluator",))
     predict = command("predict", "print a JSON line for each row of a file", "DIR FILE")
     predict.add_argument("--top-k", type=int, metavar="K", help="add the K likeliest labels")
     predict.add_argument("--probabilities", action="store_true", help="add every label's probability")
@@ -56,8 +76,12 @@ def command_parser() -> Parser:
     predict.add_argument("--format", choices=["label-studio"], help="write --output as pre-annotations to import")
     predict.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
     for each in (evaluate, predict):
-        each.add_argument("folder", metavar="DIR", help="a run's folder or a saved model")
+        each.add_argument("folder", metavar="DIR", help=_MODELS)
         each.add_argument("file", nargs="+", metavar="FILE", help="data like the training file; - is standard input")
+        each.add_argument(
+            "--min-precision", type=float, metavar="P", help="answer only where this share is right, such as 0.95"
+        )
+    for each in (evaluate, predict, compare):
         each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time")
         each.add_argument("--precision", metavar="fp32|bf16|fp16|auto", help="by default fp32")
         each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
@@ -68,7 +92,7 @@ def command_parser() -> Parser:
     export.add_argument("output", metavar="OUT", help="the folder to write")
     export.add_argument("--adapter", action="store_true", help="write a LoRA model as a peft adapter, not merged")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT")
-    for each in (evaluate, predict, export):
+    for each in (evaluate, predict, compare, export):
         each.add_argument("--head-name", metavar="NAME", help="which of the model's several heads")
 
     report = command("report", "write a run's report again, or one that compares several", "DIR...")
@@ -77,6 +101,6 @@ def command_parser() -> Parser:
 
     listing = command("list", "show the tasks, heads and evaluators that have a name", "")
     listing.add_argument("--json", action="store_true", help="print one JSON object")
-    for each in (evaluate, predict, export, listing):
+    for each in (evaluate, predict, compare, export, listing):
         each.add_argument("--plugin", action="append", metavar="FILE.py", help="a file with your own head or task")
     return parser

@@ -45,8 +45,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"Error: {message}. See {self.prog} --help.\n")
 
 
-def add_flags(parser: Parser, *classes: type[Settings], only: Collection[str] = (), first: Sequence[str] = ()) -> None:
-    """A flag for each option, in titled groups. Those in `first` open the help, in that order."""
+def add_flags(
+    parser: Parser, *classes: type[Settings], only: Collection[str] = (), first: Sequence[str] = (), lists: bool = False
+) -> None:
+    """A flag for each option, in titled groups. Those in `first` open the help. With `lists`, each takes several."""
     groups = cache(parser.add_argument_group)  # a group appears where it is first used
     options = {option.name: (title, cls, option) for cls in classes for title, option in titled_options(cls)}
     for name in dict.fromkeys([*first, *options]):
@@ -65,7 +67,14 @@ def add_flags(parser: Parser, *classes: type[Settings], only: Collection[str] = 
             details |= {"nargs": "+", "type": typing.get_args(kind)[0], "metavar": option.metadata["metavar"]}
         else:
             details |= {"type": kind, "metavar": option.metadata["metavar"] or ("N" if kind is int else "X")}
-        groups("The options that most people need" if name in first else title).add_argument(flag(name), **details)
+        group = groups("The options that most people need" if name in first else title)
+        if lists and kind is bool:
+            if details.pop("action") != "store_true":
+                group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=f"{flag(name)} false")
+            details |= {"nargs": "*", "metavar": "true|false"}
+        elif lists:
+            details |= {"action": "append"} if "nargs" in details else {"nargs": "+", "action": "extend", "type": str}
+        group.add_argument(flag(name), **details)
 
 
 def titled_options(cls: type[Settings]) -> Iterator[tuple[str | None, dataclasses.Field]]:

@@ -9,6 +9,7 @@ import transformers
 
 from finetune.exporting.facts import Facts
 from finetune.model.upstream import adapter_of
+from finetune.scores import interval_text, without_intervals
 from finetune.tasks.choosing import built_in_task_of
 from finetune.tasks.export import Export
 
@@ -58,8 +59,10 @@ def _labels(labels: Sequence[str]) -> str:
 
 
 def _scores(facts: Facts) -> str:
-    names = dict.fromkeys(name for scores in facts.scores.values() for name in scores)
-    rows = [(name, *(scores.get(name) for scores in facts.scores.values())) for name in names]
+    sides, rows = facts.scores.values(), list[Sequence[object]]()
+    for name in dict.fromkeys(name for scores in sides for name in without_intervals(scores)):
+        intervals = [interval_text(scores, name, _cell).partition(": ")[2] for scores in sides]
+        rows += [(name, *(scores.get(name) for scores in sides)), *[("95% interval", *intervals)] * any(intervals)]
     table = _table(("Score", *facts.scores), rows)
     caution = " Where dev scores chose the model, they flatter it." if "dev" in facts.scores else ""
     if facts.scored_step is not None:

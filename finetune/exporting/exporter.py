@@ -150,6 +150,8 @@ def _notes(kind: Export, as_adapter: bool) -> list[str]:
         notes.insert(
             0, f"It needs `trust_remote_code=True`: no stock class has this head, so `{MODELLING_FILE.name}` does."
         )
+    if "calibration" in kind.model.metadata:
+        notes.append("Its probabilities are calibrated. To withhold unsure answers, open it with `finetune.load`.")
     if kind.model.metadata.get("task", "") not in ("", *BUILT_IN):
         notes.append("The task was a plugin. The export gives its head's outputs, without its encoding and decoding.")
     if as_adapter and kind.network.head:

@@ -40,6 +40,8 @@ def gather_facts(folder: Path, model: Model, head_name: str | None) -> Facts:
     run = folder.parents[1] if folder.parent.name in ("best", "checkpoints") else folder
     command = _read(run / run_files.RUN_DESCRIPTION, Description).get("command") or {}
     command |= spelt((command.get("heads") or {}).get(head_name, {}))
+    if command.get("search"):  # the model is that of one trial
+        command = _read(run / run_files.REPORT_DATA, Json).get("settings", {})
     state = _read(folder / run_files.CHECKPOINT_STATE, Json)
     others = sorted(run.glob(f"checkpoints/step-*/{run_files.CHECKPOINT_STATE}"), reverse=True)
     told = as_told(state or next(filter(None, (_read(path, Json) for path in others)), {}))
@@ -51,6 +53,8 @@ def gather_facts(folder: Path, model: Model, head_name: str | None) -> Facts:
     step = dev.get("step", state.get("progress", {}).get("step"))
     is_tested = test.get("step") == step or (folder == run and step is None)
     scores = {"dev": _numbers(dev, head_name), "test": _numbers(test, head_name) if is_tested else {}}
+    if command.get("folds"):
+        scores["out of fold"] = _numbers(_read(run / run_files.FOLDS, SavedScores), None)
 
     adapter = adapter_of(model.upstream)
     base = command.get("model") or (adapter.origin.name if adapter else None)

@@ -56,7 +56,7 @@ def load_modules(folder: Path, parts: list[object]) -> tuple[list[nn.Module], Js
     root = model_root(folder)
     if (root / EXPORT_LISTING).exists():
         raise FinetuneError(
-            f"{folder} is an export, for use without this toolkit (see its README.md). Give its run instead."
+            f"{folder} is an export, which finetune.load opens for predicting. Here, give its run instead."
         )
     if not (root / MODULES).exists():
         raise FinetuneError(f"{folder} holds no saved model. Give the output folder of a run that has saved one.")

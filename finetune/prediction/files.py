@@ -20,18 +20,28 @@ _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip")
 @contextmanager
 def writing_output(path: Path, overwrite: bool) -> Iterator[Path]:
     """The file appears only when it is whole."""
+    with writing_file(path, "--output") as file:
+        _refuse_taken(path, overwrite)
+        yield file
+
+
+def check_output(path: Path, overwrite: bool) -> None:
+    """For `write_predictions`."""
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise FinetuneError(f"--output cannot be a {path.suffix} file. End its name with .csv, .tsv or .jsonl.")
+    _refuse_taken(path, overwrite)
+
+
+def _refuse_taken(path: Path, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise FinetuneError(f"{path} is not a plain file. Give --output a file's name, or leave it out to print.")
-    with writing_file(path, "--output") as file:
-        if os.path.lexists(path) and not overwrite:
-            raise FinetuneError(f"{path} exists already. Pass --overwrite to replace it, or choose another --output.")
-        yield file
+    if os.path.lexists(path) and not overwrite:
+        raise FinetuneError(f"{path} exists already. Pass --overwrite to replace it, or choose another --output.")
 
 
 def write_predictions(predictions: Iterable[tuple[Row, Record]], path: Path, overwrite: bool) -> int:
     """Takes each row with its record."""
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise FinetuneError(f"--output cannot be a {path.suffix} file. End its name with .csv, .tsv or .jsonl.")
+    check_output(path, overwrite)
     with writing_output(path, overwrite) as file:
         count, columns = _write_lines(predictions, file)
         if delimiter := _DELIMITERS.get(path.suffix.lower()):

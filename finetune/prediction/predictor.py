@@ -3,11 +3,10 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from evaluators import SavePredictions
 from finetune.data.batching import Collator, MicroBatch
 from finetune.data.inference import plan_batches
 from finetune.data.sources import report_truncation
@@ -19,7 +18,8 @@ from finetune.model.sequential import Model, one_branch
 from finetune.model.upstream import Upstream, adapters_of, fast_layers, paths_of
 from finetune.notices import Notices, logger
 from finetune.prediction import label_studio
-from finetune.prediction.files import add_details, write_predictions, writing_output
+from finetune.prediction.evaluation import Evaluation, Request, evaluated
+from finetune.prediction.files import write_predictions, writing_output
 from finetune.prediction.opening import open_model
 from finetune.prediction.published import with_label_names
 from finetune.reading.earlier import reading_as_earlier
@@ -28,13 +28,12 @@ from finetune.reading.reader import Reader
 from finetune.reading.storage import Rows, in_chunks
 from finetune.runtime.precision import Precision, automatic_precision
 from finetune.runtime.processes import Runtime, choose_device
-from finetune.runtime.randomness import keeping_random_state
-from finetune.schema import Json, Record, Row, Scored, Scores, count_truncated
-from finetune.scores import by_prefix
-from finetune.scoring.scorers import Conditions, DevScorer
+from finetune.schema import Json, Record, Row, Scores, count_truncated
+from finetune.scoring.calibration import least_score
+from finetune.scoring.scorers import Conditions
 from finetune.settings.options import ReadingSettings, TrainingSettings
 from finetune.tasks.choosing import spec_named, task_of
-from finetune.tasks.codec import without
+from finetune.tasks.codec import CalibratedCodec, without
 from finetune.tasks.model import FileTask
 from heads import EmptyHeads
 
@@ -78,6 +77,7 @@ class Predictor:
         """A record for each text, pair of texts or row, in order.
 
         A classifier's has `label` and `score`; `top_k=N` adds the N likeliest, `probabilities=True` all of them.
+        `min_precision=0.95` withholds the answers that are not sure enough for that precision.
         """
         if isinstance(inputs, str | os.PathLike | Mapping):
             raise FinetuneError("predict takes a list. For one text, pass [text]; for a file, use predict_file.")
@@ -136,24 +136,20 @@ class Predictor:
         *,
         save_predictions: str | os.PathLike[str] | None = None,
         count_unknown_labels: bool = False,
+        min_precision: float | None = None,
         **reading: object,
     ) -> Scores:
         """The scores and details of a file or of rows. `save_predictions` names a JSON Lines file to write.
 
         A label that the model lacks is an error, or with `count_unknown_labels` a mistake that adds nothing to `loss`.
+        `min_precision` adds the `precision` and `coverage` of the answers that `predict` would then give.
         """
         if save_predictions is not None:
             if os.path.lexists(save_predictions):
                 raise FinetuneError(f"{save_predictions} exists already. Give --save-predictions a new file.")
             self._guard(Path(save_predictions), "--save-predictions", ())  # a new file is none of the data
-        self = self._named(reading)
-        score = partial(self._scores, evaluator, save_predictions, count_unknown_labels)
-        # For a user's collator, a list of strings is rows.
-        if isinstance(data, str | os.PathLike) or hasattr(data, "iloc") or (names_in(data) and not self._collate_fn):
-            return self._file_scores(data, ReadingSettings.of(reading), score)
-        if reading:
-            raise FinetuneError(f"{', '.join(reading)}: these options are for files, but rows were given.")
-        return score(data)
+        path = None if save_predictions is None else Path(save_predictions)
+        return evaluation_of(self, data, Request(evaluator, path, count_unknown_labels, min_precision), reading).scores
 
     def _named(self, options: Json) -> "Predictor":
         """A copy, if `label_names` names the labels of a model that has none: other threads may be using this one."""
@@ -164,7 +160,20 @@ class Predictor:
         named._batcher = named._task.batcher(self._collate_fn)
         return named
 
-    def _file_scores(self, data: object, settings: ReadingSettings, score: Callable[[object], Scores]) -> Scores:
+    def _evaluated(self, data: object, request: Request, reading: Json) -> Evaluation:
+        if request.min_precision is not None:
+            self._encode([], {"min_precision": request.min_precision})  # refuses what the model cannot give
+        runtime = Runtime(str(next(self.model.parameters()).device), alone=True)
+        conditions = Conditions(runtime, self._batch_size, self._precision.autocast)
+        score = partial(evaluated, self._task, collate_fn=self._collate_fn, conditions=conditions, request=request)
+        # For a user's collator, a list of strings is rows.
+        if isinstance(data, str | os.PathLike) or hasattr(data, "iloc") or (names_in(data) and not self._collate_fn):
+            return self._of_file(data, ReadingSettings.of(reading), score)
+        if reading:
+            raise FinetuneError(f"{', '.join(reading)}: these options are for files, but rows were given.")
+        return score(data)
+
+    def _of_file(self, data: object, settings: ReadingSettings, score: Callable[[object], Evaluation]) -> Evaluation:
         """A model of 0.1 may have learnt from a misread file, and can then only be scored on that reading."""
 
         def read() -> Rows:
@@ -181,37 +190,6 @@ class Predictor:
                     return scores
             raise
 
-    def _scores(
-        self,
-        evaluator: object,
-        save_predictions: str | os.PathLike[str] | None,
-        count_unknown_labels: bool,
-        data: object,
-    ) -> Scores:
-        task = copy.copy(self._task)  # other threads may be using it
-        task.codec = copy.copy(task.codec)
-        task.codec.counts_unknown_labels = count_unknown_labels
-        task.codec.gives_details = save_predictions is not None
-        evaluators = task.evaluators(evaluator)
-        runtime = Runtime(str(next(self.model.parameters()).device), alone=True)
-        with keeping_random_state(runtime.device), ExitStack() as stack:
-            if save_predictions is not None:
-                prefix, first = next(iter(evaluators.items()))
-                if first.needs == "loss":
-                    raise FinetuneError("This model is scored by its loss alone, so there are no predictions to save.")
-                file = stack.enter_context(destinations.writing_file(Path(save_predictions), "--save-predictions"))
-                evaluators[prefix] = SavePredictions(first, file)
-            parts = self.model, by_prefix(data), evaluators, task.batcher(self._collate_fn), task
-            scorer = DevScorer(*parts, Conditions(runtime, self._batch_size, self._precision.autocast))
-            scored: list[Scored] = []
-            if save_predictions is not None and first.needs == "decoded" and len(scorer.sizes) == 1:
-                scorer.pick_examples = scored.append
-            scores = scorer.score()
-            if scored:
-                add_details(file, task.codec.details(scored[0]))
-        assert scores is not None
-        return scores
-
     def _guard(self, place: Path, option: str, data: object) -> None:
         bases = [base for adapter in adapters_of(self.model) for base in local_bases(adapter.origin.name)]
         source = getattr(getattr(self.model.upstream, "transformer", None), "name_or_path", None)
@@ -223,7 +201,9 @@ class Predictor:
         codec = self._task.codec
         if unknown := [name for name in options if name not in codec.options]:
             raise FinetuneError(f"This model has no use for the option {', '.join(unknown)}.")
-        if self._collate_fn is not None:
+        if options.get("min_precision") is not None:
+            least_score(self.model.metadata.get("calibration"), options["min_precision"])
+        if self._collate_fn is not None or not inputs:
             return [item if isinstance(item, Mapping) else codec.as_row(item) for item in inputs]
         return codec.encode_inputs(inputs, **options)
 
@@ -254,11 +234,17 @@ class Predictor:
 
     def _records(self, examples: list, options: Json) -> list[Record]:
         records: dict[int, Record] = {}
-        with evaluating(self.model), fast_layers(self.model), self._precision.autocast():
+        options, task, codec = dict(options), self._task, self._task.codec
+        with evaluating(self.model), fast_layers(self.model), self._precision.autocast(), ExitStack() as stack:
+            if (precision := options.pop("min_precision", None)) is not None and isinstance(codec, CalibratedCodec):
+                options, task = options | codec.needs_to_withhold, copy.copy(task)  # other threads may be using it
+                stack.enter_context(nullcontext() if self._collate_fn else task.noting_novelty())
             for positions in plan_batches(examples, self._batch_size):
                 batch = self._collate([examples[i] for i in positions])
-                found = self._task.predict(batch, self._batcher, **options)
+                found = task.predict(batch, self._batcher, **options)
                 records.update(zip(positions, found, strict=True))
+        if precision is not None and isinstance(codec, CalibratedCodec):
+            return [codec.withheld(records[i], example, precision) for i, example in enumerate(examples)]
         return [records[i] for i in range(len(examples))]
 
     def _beside_rows(self, data: object, options: Json) -> Iterator[tuple[Row, Record]]:
@@ -299,6 +285,11 @@ class Predictor:
             raise FinetuneError(f"{error} The model is for the task {self._task.name}.") from None
 
 
+def evaluation_of(predictor: Predictor, data: object, request: Request, reading: Json) -> Evaluation:
+    """`Predictor.evaluate`, with all that it found."""
+    return predictor._named(reading)._evaluated(data, request, reading)
+
+
 def load(
     folder: str | os.PathLike[str],
     *,
@@ -308,9 +299,9 @@ def load(
     precision: str = "fp32",
     head_name: str | None = None,
 ) -> Predictor:
-    """Open the best model of a run, or a saved model. `parts` holds your own classes, as for `Model.load`.
+    """Open the best model of a run, a saved model, an export, or a transformers model with a trained head.
 
-    `head_name` chooses one of several heads.
+    `parts` holds your own classes, as for `Model.load`. `head_name` chooses one of several heads.
     """
     chosen = choose_device(device)
     model = open_model(os.fspath(folder), parts).to(chosen)

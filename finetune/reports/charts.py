@@ -1,7 +1,7 @@
 """The geometry of a line chart. The template turns it into SVG."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, groupby
 from statistics import fmean, median
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from finetune.reports.records import Series
 from finetune.reports.wording import number
+from finetune.texts import spread
 
 COLOURS = 8
 
@@ -68,6 +69,7 @@ class Chart:
     rules: list[Rule]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    x_name: str = "step"
 
     width, height, left, right, top, bottom = _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM
 
@@ -110,6 +112,22 @@ def chart(title: str, lines: Sequence[Line], marks: Marks, shows_noise: bool = T
     stride = max(int(_round_interval(last / 6)), 1)
     x_ticks = [(x_of(step), _short(step, stride)) for step in range(0, last + 1, stride)]
     return Chart(title, notes, curves, _rules(marks, x_of), x_ticks, y_ticks)
+
+
+def chart_of_shares(title: str, x_name: str, lines: Mapping[str, Sequence[Point]]) -> Chart:
+    """From 0 to 1 across. Only the first line has dots."""
+    y_of, y_ticks, _ = _value_axis([1.0, min(0.9, *(y for points in lines.values() for _, y in points))])
+
+    def x_of(share: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * share, 1)
+
+    curves = []
+    for colour, (name, points) in enumerate(lines.items()):
+        path = "M" + " ".join(f"{x_of(x):g},{y_of(y):g}" for x, y in points)
+        dotted = () if colour else spread(points, _MOST_DOTS)
+        dots = [Dot(x_of(x), y_of(y), f"{x_name} {x:.3f}: {y:.3f}", False) for x, y in dotted]
+        curves.append(Curve(name, colour, path, "", dots))
+    return Chart(title, [], curves, [], [(x_of(tick / 5), f"{tick / 5:g}") for tick in range(6)], y_ticks, x_name)
 
 
 def _is_drawable(value: float) -> bool:

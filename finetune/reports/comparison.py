@@ -8,6 +8,7 @@ from finetune.reports import facts
 from finetune.reports.records import RunRecord
 from finetune.reports.scores import is_per_class
 from finetune.reports.wording import ABSENT, is_finite, is_number, number
+from finetune.scores import interval_text, without_intervals
 
 _MOST_CLASSES = 15
 
@@ -35,10 +36,12 @@ def score_rows(runs: Sequence[RunRecord]) -> list[Row]:
 
     declared = {run.metric: run.greater_is_better for run in runs if run.greater_is_better is not None}
     rows = []
-    for side, scores in (("Dev", [run.scores for run in runs]), ("Test", [run.test_scores for run in runs])):
-        for name in dict.fromkeys(name for each in scores for name in each if is_number(each[name])):
+    sides = {"Dev": [run.scores for run in runs], "Out-of-fold": [run.folds.get("scores", {}) for run in runs]}
+    for side, scores in (sides | {"Test": [run.test_scores for run in runs]}).items():
+        for name in dict.fromkeys(name for each in scores for name in without_intervals(each) if is_number(each[name])):
             values = [each[name] if is_number(each.get(name)) else None for each in scores]
             rows.append(_ranked(f"{side} {name}", values, declared.get(name, is_greater_better(name))))
+            rows += _text_rows([{f"{side} {name}, interval": interval_text(each, name, number)} for each in scores])
     return rows
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from finetune.reports.charts import COLOURS, Chart, Line, Marks, chart
 from finetune.reports.records import RunRecord, Series
+from finetune.scores import without_intervals
 from finetune.texts import spread
 
 _TRAIN, _DEV = 0, 1  # colours
@@ -57,7 +58,7 @@ def comparison_charts(runs: Sequence[RunRecord], names: Sequence[str]) -> list[C
 def dev_series(run: RunRecord) -> dict[str, Series]:
     """By the scores' own names."""
     names = (name for name in run.series if name == "loss_dev" or (name.startswith("eval_") and name.endswith("_dev")))
-    return {name.removeprefix("eval_").removesuffix("_dev"): run.series[name] for name in names}
+    return without_intervals({name.removeprefix("eval_").removesuffix("_dev"): run.series[name] for name in names})
 
 
 def _rates(run: RunRecord) -> list[Line]:

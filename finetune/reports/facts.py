@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from finetune.reports.records import RunRecord
 from finetune.reports.wording import is_finite, number
+from finetune.schema import Scores
+from finetune.scores import interval_text
 from finetune.settings.options import RunSettings
 from finetune.settings.times import format_duration
 from finetune.texts import clipped, file_name
@@ -22,6 +24,7 @@ class Tile(NamedTuple):
     title: str
     value: str
     note: str = ""
+    interval: str = ""
 
 
 def subtitle(run: RunRecord) -> list[str]:
@@ -36,13 +39,15 @@ def subtitle(run: RunRecord) -> list[str]:
 def tiles(run: RunRecord) -> list[Tile]:
     found, metric, total = [], run.metric, run.course.get("total steps")
     if metric in run.scores:
-        found.append(Tile(f"Dev {metric}", number(run.scores[metric]), f"of {run.scored_as}"))
-    elif "loss_train" in run.series:
+        found.append(_score_tile("Dev", str(metric), run.scores, f"of {run.scored_as}"))
+    if folds := run.folds:
+        found.append(_score_tile("Out-of-fold", folds["metric"], folds["scores"], f"over {folds['count']} folds"))
+    if not found and "loss_train" in run.series:
         found.append(Tile("Training loss", number(run.latest("loss_train")), "of the latest step"))
     # The test file has no dev set's prefix.
     tested = next((name for name in (metric, (metric or "").partition("/")[2]) if name in run.test_scores), None)
     if tested:
-        found.append(Tile(f"Test {tested}", number(run.test_scores[tested]), file_name(run.settings.get("test", ""))))
+        found.append(_score_tile("Test", tested, run.test_scores, file_name(run.settings.get("test", ""))))
     steps = f"{run.last_step:,}" + (f" of {total:,}" if total and total != run.last_step else "")
     if run.saved_step is None:
         found.append(Tile("Step", steps, "no model is saved yet"))
@@ -54,6 +59,10 @@ def tiles(run: RunRecord) -> list[Tile]:
     if speed := usual_speed(run, "examples"):
         found.append(Tile("Speed", speed, "examples a second"))
     return found
+
+
+def _score_tile(side: str, name: str, scores: Scores, note: str) -> Tile:
+    return Tile(f"{side} {name}", number(scores[name]), note, interval_text(scores, name, number))
 
 
 def training_time(run: RunRecord) -> str | None:

@@ -15,7 +15,9 @@ from finetune.reports.charts import COLOURS
 from finetune.reports.curves import comparison_charts, run_charts
 from finetune.reports.records import RunRecord
 from finetune.reports.scores import score_sets
-from finetune.run_files import REPORT_OPENING
+from finetune.reports.searches import trial_rows
+from finetune.reports.trust import trust_of
+from finetune.run_files import REPORT_OPENING, Search
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -32,7 +34,12 @@ def run_page(run: RunRecord) -> str:
         tiles=facts.tiles(run),
         charts=charts,
         other_charts=other_charts,
-        sides={"Dev": score_sets(run.scores), "Test": score_sets(run.test_scores)},
+        trust=trust_of(run),
+        sides={
+            "Dev": score_sets(run.scores),
+            "Out of fold": score_sets(run.folds.get("scores", {})),
+            "Test": score_sets(run.test_scores),
+        },
         tag_colours=_tag_colours(run),
         settings=settings,
         default_settings=default_settings,
@@ -40,15 +47,17 @@ def run_page(run: RunRecord) -> str:
     )
 
 
-def comparison_page(runs: Sequence[RunRecord]) -> str:
-    names = comparison.run_names(runs)
+def comparison_page(runs: Sequence[RunRecord], search: Search | None = None) -> str:
+    names = [f"trial {run.name}" for run in runs] if search else comparison.run_names(runs)
     differences, shared_settings = comparison.setting_rows(runs)
     return _render(
         "comparison.html",
-        title=f"{len(runs)} runs compared",
+        title=f"A search of {len(search['trials'])} trials" if search else f"{len(runs)} runs compared",
+        search=search,
+        trials=search and trial_rows(search),
         names=names,
         colours=COLOURS,
-        have_same_dev_data=comparison.have_same_dev_data(runs),
+        have_same_dev_data=bool(search) or comparison.have_same_dev_data(runs),
         scores=comparison.score_rows(runs),
         progress=comparison.progress_rows(runs),
         charts=comparison_charts(runs, names),
@@ -59,7 +68,8 @@ def comparison_page(runs: Sequence[RunRecord]) -> str:
 
 
 def _tag_colours(run: RunRecord) -> dict[str, int]:
-    items = (item for each in run.shown["examples"] if each["kind"] in ("entities", "tags") for item in each["items"])
+    shown = [*run.shown["examples"], *run.folds.get("examples", ())]
+    items = (item for each in shown if each["kind"] in ("entities", "tags") for item in each["items"])
     pieces = (piece for item in items for side in ("expected", "predicted") for piece in item[side] or ())
     labels = sorted({piece["label"] for piece in pieces if "label" in piece})
     return {label: place % COLOURS for place, label in enumerate(labels)}

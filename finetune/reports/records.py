@@ -13,8 +13,8 @@ from typing import Literal, TypedDict
 from finetune import run_files
 from finetune.errors import FinetuneError
 from finetune.reports.wording import is_finite, is_number
-from finetune.run_files import Description, SavedScores, Sizes, read_object, read_record
-from finetune.schema import Json, Scores, Shown
+from finetune.run_files import Description, Folds, SavedScores, Sizes, read_object, read_record
+from finetune.schema import Calibration, Json, Scores, Shown
 from finetune.settings.options import FOR_ONE_LAUNCH
 
 _DRAWN = re.compile(r"lr(/.*)?|grad_norm|loss_train(/.*)?|.*_(train|dev)|best_score_for_.*|epoch|skipped_steps", re.S)
@@ -62,6 +62,8 @@ class RunRecord(Told):
     scored_step: int | None  # where the dev scores are those of an earlier model
     scores: Scores
     test_scores: Scores
+    folds: Folds
+    calibrations: dict[str, Calibration]
 
     @property
     def dev_step(self) -> int | None:
@@ -88,7 +90,7 @@ class RunRecord(Told):
         """The score that picks the best model. A resume may have changed it."""
         latest = {name: each.steps[-1] for name, each in self.series.items() if name.startswith("best_score_for_")}
         if not latest:
-            return next((name for name, value in self.scores.items() if is_number(value)), None)
+            return next((name for name, value in self.scores.items() if is_number(value)), self.folds.get("metric"))
         return max(latest, key=latest.__getitem__).removeprefix("best_score_for_")
 
     @property
@@ -124,6 +126,8 @@ def read_run(folder: Path) -> RunRecord:
         scored_step=saved.get("scored_step"),
         scores=saved.get("scores", {}),
         test_scores=test.get("scores", {}) if test.get("step") == step else {},  # not those of an earlier model
+        folds=read_record(folder / run_files.FOLDS, Folds) if run_files.FOLDS in description.get("files", ()) else {},
+        calibrations=run_files.calibrations_in(_best_of(folder)) or run_files.calibrations_in(folder),
     )
 
 
@@ -143,8 +147,12 @@ def as_told(record: Json, log: bytes = b"") -> Told:
 
 def _saved_scores(folder: Path) -> SavedScores:
     """Through the pointer first: the root's copy is absent while it is replaced."""
-    best = folder / "best" / Path(str(read_object(folder / run_files.BEST_POINTER).get("folder"))).name
+    best = _best_of(folder)
     return read_record(best / run_files.SCORES, SavedScores) or read_record(folder / run_files.SCORES, SavedScores)
+
+
+def _best_of(folder: Path) -> Path:
+    return folder / "best" / Path(str(read_object(folder / run_files.BEST_POINTER).get("folder"))).name
 
 
 def _from_checkpoint(folder: Path, description: Description) -> Told:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from finetune.reports.wording import is_finite, is_number
+from finetune.reports.wording import is_finite, is_number, number
 from finetune.schema import Scores
+from finetune.scores import interval_text, without_intervals
 from finetune.texts import clipped
 
 _MOST_CLASSES, _MOST_PAIRS, _LARGEST_MATRIX, _LONGEST_DETAIL = 1000, 12, 12, 5000
@@ -24,6 +25,7 @@ class Confusion(NamedTuple):
 class ScoreSet:
     prefix: str
     numbers: dict[str, float] = field(default_factory=dict)
+    intervals: dict[str, str] = field(default_factory=dict)
     classes: list[tuple[str, Mapping[str, float]]] = field(default_factory=list)  # the weakest first
     class_count: int = 0
     pairs: list[Confusion] = field(default_factory=list)
@@ -33,11 +35,11 @@ class ScoreSet:
 
 def score_sets(scores: Scores) -> list[ScoreSet]:
     sets: dict[str, ScoreSet] = {}
-    for key, value in scores.items():
+    for key, value in without_intervals(scores).items():
         prefix, _, name = key.rpartition("/")
         found = sets.setdefault(prefix, ScoreSet(prefix))
         if is_number(value):
-            found.numbers[name] = value
+            found.numbers[name], found.intervals[name] = value, interval_text(scores, key, number)
         elif name == "per_class" and is_per_class(value):
             found.classes = sorted(value.items(), key=_weakness)[:_MOST_CLASSES]
             found.class_count = len(value)

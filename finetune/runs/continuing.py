@@ -12,6 +12,7 @@ from finetune.model.folders import module_folders
 from finetune.model.loading import check_base
 from finetune.model.upstream import pretrained_location
 from finetune.reading.inputs import absolute
+from finetune.run_files import resume_command
 from finetune.runtime.processes import Runtime, launched_processes
 from finetune.schema import Json
 from finetune.settings.heads import settings_by_head, spelt, weights_of
@@ -84,6 +85,18 @@ def with_reachable_model(settings: RunSettings) -> RunSettings:
     return dataclasses.replace(settings, model=str(checkpoint), task=task)
 
 
+def refuse_other_kind_of_run(settings: RunSettings) -> None:
+    before = RunFolder(Path(str(settings.output))).description() if settings.continues else {}
+    command = before.get("command") or {}
+    if before and (command.get("folds"), bool(command.get("search"))) != (settings.folds, bool(settings.search)):
+        kind = "a search" if command.get("search") else "a single run"
+        folds = f"with --folds {command['folds']}" if command.get("folds") else "without --folds"
+        raise FinetuneError(
+            f"{settings.output} holds {kind} {folds}. Continue that with {resume_command(str(settings.output))}, "
+            "or choose another --output."
+        )
+
+
 def _is_same_place(first: str, second: str) -> bool:
     return first == second or Path(first).resolve() == Path(second).resolve()
 
@@ -112,5 +125,15 @@ def _with_absolute_paths(settings: RunSettings) -> Json:
     command["test"] = settings.test and absolute(settings.test)
     for name in ("task", "head"):
         command[name] = command[name] and plugins.absolute(command[name])
+    if settings.search is not None:
+        space = {name: _absolute_choices(name, each, settings) for name, each in settings.search["space"].items()}
+        command["search"] = settings.search | {"space": space}
     command["evaluator"] = settings.evaluator and list(map(plugins.absolute, settings.evaluator))
     return command
+
+
+def _absolute_choices(name: str, values: object, settings: RunSettings) -> object:
+    if name not in ("model", "train", "unlabelled", "head") or not isinstance(values, list):
+        return values
+    trials = (RunSettings.of(settings.part(RunSettings) | {name: each, "search": None}) for each in values)
+    return [_with_absolute_paths(each)[name] for each in trials]

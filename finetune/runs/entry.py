@@ -16,6 +16,7 @@ from finetune.runs.launcher import launch
 from finetune.schema import Json, Result
 from finetune.settings.heads import settings_by_head
 from finetune.settings.options import RunSettings, flag
+from finetune.settings.search_space import checked_budget, search_settings
 from finetune.tracking.logs import run_log
 
 
@@ -27,6 +28,15 @@ def train(**options: Any) -> Result:
     """
     with run_log():
         return start(RunSettings.of(_by_name(options)))
+
+
+def search(**options: Any) -> Result:
+    """Train with several settings, and keep the best model. The options are the flags of `finetune search`.
+
+    A list gives the values to try, and a text such as "1e-5..1e-3" a range. `trials` or `time_limit` is the budget.
+    """
+    with run_log():
+        return start(search_settings(_by_name(options)))
 
 
 def resume(folder: str | os.PathLike[str], **options: Any) -> Result:
@@ -68,16 +78,22 @@ def resumed_settings(place: str, options: Json) -> RunSettings:
         raise FinetuneError(f"The run.json in {place} is damaged. Repeat the train command with --resume.") from None
     if command is None:
         raise FinetuneError(f"The run in {place} was started by a script. Run that again with resume=True.")
+    options = dict(options)
+    if command.get("search"):
+        budget = {name: options.pop(name, command["search"][name]) for name in ("trials", "time_limit")}
+        command["search"] |= checked_budget(**budget)
+    elif "trials" in options:
+        raise FinetuneError(f"--trials is for a search, and the run in {place} is none. Leave it out.")
     if options.keys() & {"epochs", "max_steps"}:
         command |= {"epochs": None, "max_steps": None}
-    return RunSettings.of(command | located | {"resume": True} | dict(options))
+    return RunSettings.of(command | located | {"resume": True} | options)
 
 
 def _by_name(options: Json, prefix: str = "") -> Json:
     """With a file or a name for each object, as a command would have."""
     named = dict(options)
     for name, role in (("train", "train"), ("dev", "dev"), ("test", "test"), ("unlabelled", "train")):
-        if named.get(name) is not None and names_in(named[name]) is None:
+        if named.get(name) is not None and names_in(named[name]) is None and not _lists_files(named[name]):
             named[name] = file_of(named[name], role)
     for kind in typing.get_args(plugins.Kind):
         if kind in named:
@@ -90,6 +106,11 @@ def _by_name(options: Json, prefix: str = "") -> Json:
     return named
 
 
+def _lists_files(given: object) -> bool:
+    """As the choices of a search do."""
+    return isinstance(given, list) and bool(given) and all(isinstance(each, list) and names_in(each) for each in given)
+
+
 def _check_files(settings: RunSettings, head: str) -> None:
     files = [(name, path) for name in ("train", "dev", "unlabelled") for path in getattr(settings, name) or ()]
     for name, path in (*files, ("test", settings.test), ("label_names", settings.label_names)):
@@ -98,5 +119,8 @@ def _check_files(settings: RunSettings, head: str) -> None:
             raise FinetuneError(f"There is no file {path}. Check the path given to {given}.")
         if path is not None and is_pipe(path):
             raise FinetuneError(f"{flag(name)} cannot be a pipe, since resuming reads it again. Save it to a file.")
+    if settings.folds and (head or settings.dev_fraction is not None):
+        other = "several heads" if head else "--dev-fraction"
+        raise FinetuneError(f"--folds holds out every row of one training file in turn, and takes no {other}.")
     if settings.dev is not None and settings.dev_fraction is not None:
         raise FinetuneError("--dev-fraction holds out a part of --train, which --dev replaces. Give one of them.")

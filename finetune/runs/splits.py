@@ -60,6 +60,9 @@ class Splits:
             {name: dataclasses.replace(data, train=kept, dev=list(held) or None, test=None, is_held_out=False)}
         )
 
+    def without_test(self) -> Splits:
+        return Splits({name: dataclasses.replace(data, test=None) for name, data in self.heads.items()})
+
 
 def read(settings: RunSettings) -> Splits:
     checkpoint = latest_checkpoint(settings)
@@ -70,7 +73,7 @@ def read(settings: RunSettings) -> Splits:
 def split(
     settings: RunSettings, spec: TaskSpec, training: Reading, dev_sets: list[Reading], test_sets: list[Reading]
 ) -> HeadData:
-    train, held = (training.rows, []) if dev_sets else _hold_out(spec.reader, training.rows, settings)
+    train, held = (training.rows, []) if dev_sets or settings.folds else _hold_out(spec.reader, training.rows, settings)
     if held and spec.name == "classification":
         _tell_of_unscored_classes(training, held)
     dev = _by_name(dev_sets) if dev_sets else list(held)

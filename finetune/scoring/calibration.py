@@ -41,7 +41,9 @@ def calibrated(chances: Answers, answers: Answers, rows: int) -> Calibration | N
     scores, right = scores[order], right[order]
     bins = np.array_split(np.arange(len(scores)), np.clip(len(scores) // _FEWEST_IN_A_BIN, 1, _MOST_BINS))
     reliability = [[float(scores[each].mean()), float(right[each].mean())] for each in reversed(bins) if len(each)]
-    return Calibration(temperature=temperature, rows=rows, thresholds=_thresholds(scores, right), reliability=reliability)
+    return Calibration(
+        temperature=temperature, rows=rows, thresholds=_thresholds(scores, right), reliability=reliability
+    )
 
 
 def least_score(calibration: Calibration | None, precision: object) -> float:

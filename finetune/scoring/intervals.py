@@ -24,6 +24,19 @@ class Interval(NamedTuple):
     high: float
 
 
+class Lead(NamedTuple):
+    difference: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+    def as_json(self) -> dict[str, float | bool]:
+        return self._asdict() | {"is_clear": self.is_clear}
+
+
 class Resampled(NamedTuple):
     name: str
     value: float
@@ -53,13 +66,13 @@ class Resampled(NamedTuple):
     def as_scores(self) -> dict[str, float]:
         return dict(zip(interval_names(self.name), self.interval(), strict=True))
 
-    def lead_over(self, other: "Resampled", rivals: int = 2) -> tuple[float, Interval]:
+    def lead_over(self, other: "Resampled", rivals: int = 2) -> Lead:
         """The difference on the same rows. Its interval allows for picking these two out of so many `rivals`."""
         variance = _variance(np.subtract(self.without, other.without))
         if self._floor() is not None:  # or a lead of four rows to none would pass for certain
             variance += self.groups**-2
         lead, reach = self.value - other.value, _reach(len(self.without), rivals) * math.sqrt(variance)
-        return lead, Interval(lead - reach, lead + reach)
+        return Lead(lead, lead - reach, lead + reach)
 
     def _floor(self) -> int | None:
         """Of a score that ends at 1."""
@@ -86,6 +99,13 @@ class Parts(NamedTuple):
             return None
         without = [score(np.flatnonzero(self.of_rows != part)) for part in range(self.of_rows.max() + 1)]
         return Resampled(name, value, without, len(self.of_rows), self.groups) if np.isfinite(without).all() else None
+
+
+def verdict(best: str, other: str, metric: str, lead: Lead) -> str:
+    figures = f"{lead.difference:+.4f} (95%: {lead.low:+.4f} to {lead.high:+.4f})"
+    if lead.is_clear:
+        return f"{best} is better than {other}: its {metric} differs by {figures}."
+    return f"{best} and {other} cannot be told apart on these rows: {figures} in {metric} is within noise."
 
 
 def wilson(share: float | np.ndarray, count: float | np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 
-from evaluators.base import is_greater_better
 from finetune.schema import Scores
 from finetune.scores import interval_names
 from finetune.scoring.scorers import Scorer
@@ -67,5 +66,4 @@ def _interval_of(mean: float, shares: Mapping[str, float], scores: Scores) -> Sc
 
 
 def _is_maximised(scorer: Scorer) -> bool:
-    declared = scorer.direction_of(scorer.metric)
-    return scorer.metric is not None and (is_greater_better(scorer.metric) if declared is None else declared)
+    return scorer.metric is not None and scorer.prefers_greater(scorer.metric)

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from evaluators import Evaluator, SavePredictions
-from evaluators.base import resamples_of
+from evaluators.base import is_greater_better, resamples_of
 from finetune.data.batching import Batcher, MicroBatch
 from finetune.data.inference import Decode, infer, plan_batches
 from finetune.data.sources import read_all, report_truncation
@@ -61,12 +62,18 @@ class Scorer(ABC):
     def pick(self) -> None:  # noqa: B027
         """The `examples`, from the latest predictions."""
 
+    def resample_at_least(self, times: int) -> None:  # noqa: B027
+        """Even an evaluator that asks for no interval."""
+
     def fingerprint(self) -> str | None:
         return None
 
     def direction_of(self, metric: str | None) -> bool | None:
         """Whether greater is better, where an evaluator has said so."""
         return self.greater_is_better if metric == self.metric else None
+
+    def prefers_greater(self, metric: str) -> bool:
+        return is_greater_better(metric) if (declared := self.direction_of(metric)) is None else declared
 
 
 class Conditions(NamedTuple):
@@ -89,11 +96,20 @@ class Inferred(NamedTuple):
     losses: list[tuple[float, float]]  # each batch's sum and targets
     parts: Parts  # of those batches
     rows: Sequence[Row]
+    items: Sequence[Any]  # the same, encoded
 
     def loss(self, batches: Iterable[int] | None = None) -> float | None:
         chosen = self.losses if batches is None else [self.losses[place] for place in batches]
         targets = sum(count for _, count in chosen)
         return sum(loss for loss, _ in chosen) / targets if targets else None
+
+    @classmethod
+    def joined(cls, folds: Sequence["Inferred"]) -> "Inferred":
+        if len(folds) == 1:
+            return folds[0]
+        records, losses, _, rows, items = (list(chain.from_iterable(each)) for each in zip(*folds, strict=True))
+        parts = Parts(np.concatenate([each.parts.of_rows for each in folds]), sum(each.parts.groups for each in folds))
+        return cls(records, losses, parts, rows, items)
 
 
 class DevScorer(Scorer):
@@ -103,7 +119,9 @@ class DevScorer(Scorer):
     """
 
     takes_samples = False
+    _least_resamples = 0
     scored: Scored | None = None  # the latest predictions of the first set, on the main process
+    inferred: Inferred | None = None  # what those were made of
     pick_examples: Callable[[Scored], Shown | None] | None = None
 
     def __init__(
@@ -152,6 +170,16 @@ class DevScorer(Scorer):
     def direction_of(self, metric: str | None) -> bool | None:
         return self._directions.get(metric)
 
+    def resample_at_least(self, times: int) -> None:
+        self._least_resamples = times
+
+    def pooled(self, folds: Sequence[Inferred]) -> Scores:
+        """The scores of several models' predictions together, with one threshold for all. For one process."""
+        self.resampled = None
+        scores = self.scores_of(folds, calibrates=True, is_trial=False)
+        self._look_at(*folds)
+        return scores
+
     def pick(self) -> None:
         scored, self.examples = self.scored, []
         if self.pick_examples and scored and scored.rows and len(scored.examples) == len(scored.decoded):
@@ -177,10 +205,10 @@ class DevScorer(Scorer):
             if (inferred := self._infer(dev_set, should_stop)) is None:
                 return None
             decides = not number and not is_trial
-            found = self._runtime.on_main(partial(self.scores_of, inferred, self._calibrates and decides, is_trial))
+            found = self._runtime.on_main(partial(self.scores_of, [inferred], self._calibrates and decides, is_trial))
             scores |= {prefix + name: value for name, value in found.items()}
             if decides and self._runtime.is_main:
-                self._look_at(dev_set, inferred.records)
+                self._look_at(inferred)
         return scores
 
     def _infer(self, dev_set: _DevSet, should_stop: Callable[[], bool]) -> Inferred | None:
@@ -211,7 +239,7 @@ class DevScorer(Scorer):
             ]
             records = [record for _, record in sorted(zip(positions, records, strict=True), key=lambda entry: entry[0])]
         losses = [(0.0, 0.0) if loss is None else (loss, targets) for targets, loss, _ in results]
-        return Inferred(records, losses, parts, rows)
+        return Inferred(records, losses, parts, rows, () if holds_batches else items)
 
     def _plan(self, dev_set: _DevSet) -> tuple[list[list[int]], Parts]:
         """A loss is known by the batch. So where it decides, no batch spans two of the parts that give its interval."""
@@ -232,26 +260,31 @@ class DevScorer(Scorer):
         loss_only = all(needs != "outputs" and self._decoder.ignores_output(batch) for needs in self._decodes)
         return infer(self._model, batch, self._batcher, self._runtime.device, decode, loss_only)
 
-    def _look_at(self, dev_set: _DevSet, records: list[Any]) -> None:
-        if "decoded" not in self._decodes or not records:
+    def _look_at(self, *folds: Inferred) -> None:
+        self.inferred = inferred = Inferred.joined(folds)
+        if "decoded" not in self._decodes or not inferred.records:
             return
-        place = list(self._decodes).index("decoded")
-        pairs = [record[place] for record in records]
-        self.scored = scored = Scored(
-            dev_set.rows, () if dev_set.holds_batches else dev_set.items, pairs, self._decoder.finish(pairs)
-        )
+        decoded = self._pairs(inferred, "decoded")
+        self.scored = scored = Scored(inferred.rows, inferred.items, decoded, self._finished(folds))
         if self.takes_samples:
             self.samples = list(map(plain_scores, _samples_of(scored)))
         self.pick()
 
-    def scores_of(self, inferred: Inferred, calibrates: bool, is_trial: bool) -> Scores:
-        pairs: dict[str, Pairs] = {
-            needs: [record[place] for record in inferred.records] for place, needs in enumerate(self._decodes)
-        }
+    def _pairs(self, inferred: Inferred, needs: str) -> Pairs:
+        place = list[str](self._decodes).index(needs)
+        return [record[place] for record in inferred.records]
+
+    def _finished(self, folds: Sequence[Inferred]) -> Pairs:
+        """Each fold alone, since one model's embeddings cannot be ranked among another's."""
+        return [pair for each in folds for pair in self._decoder.finish(self._pairs(each, "decoded"))]
+
+    def scores_of(self, folds: Sequence[Inferred], calibrates: bool, is_trial: bool) -> Scores:
+        inferred = Inferred.joined(folds)
+        pairs: dict[str, Pairs] = {needs: self._pairs(inferred, needs) for needs in self._decodes}
         if "decoded" in pairs:
             if calibrates:
                 self._decoder.calibrate(pairs["decoded"])
-            pairs["decoded"] = self._decoder.finish(pairs["decoded"])
+            pairs["decoded"] = self._finished(folds)
         scores: Scores = {}
         for prefix, evaluator in self._evaluators.items():
             seed_all(self._runtime.device, "evaluator")
@@ -260,7 +293,8 @@ class DevScorer(Scorer):
                 found |= evaluator.scores_of_loss(loss)
                 found.setdefault("loss", loss)
             if not is_trial and (resampled := self._resampled(prefix, found, given, inferred)):
-                self.resampled, found = self.resampled or resampled, with_interval(found, resampled)
+                found = with_interval(found, resampled)
+                self.resampled = self.resampled or resampled._replace(name=prefix + resampled.name)
             scores |= {prefix + name: value for name, value in found.items()}
         return scores
 
@@ -278,7 +312,9 @@ class DevScorer(Scorer):
             return None
         if not self._is_by_loss(prefix):
             evaluator = evaluator.evaluator if isinstance(evaluator, SavePredictions) else evaluator
-            return resample(evaluator, name, numbers[name], pairs, inferred.rows, resamples_of(evaluator))
+            return resample(
+                evaluator, name, numbers[name], pairs, inferred.rows, resamples_of(evaluator) or self._least_resamples
+            )
 
         def score(batches: np.ndarray) -> float:
             loss = inferred.loss(batches)

@@ -273,6 +273,7 @@ class JobSettings(Settings):
     recipe: Literal["auto", "plain"] = option("auto", "auto suits the way of training to the data and the model")
     fresh_head: bool = option(False, "start the head afresh although --model has a trained one")
     dev_fraction: float | None = option(None, "share of --train to hold out; 0 trains on all of it", least=0, below=1)
+    folds: int | None = option(None, "cross-validate in K parts, then train on all rows", metavar="K", least=2)
     max_length: int | None = option(None, "tokens in one sequence; by default what the model takes", least=1)
     processes: int = option(1, "start N processes on this machine, one for each GPU", least=1)
 
@@ -331,6 +332,7 @@ class RunSettings(TrainingSettings, AdaptingSettings, TaskSettings, ReadingSetti
     """All options of `finetune train`."""
 
     heads: dict | None = option(None, "the options of several heads, by their names; no flag gives it")
+    search: dict | None = option(None, "the space and budget of a search, which sets it itself")
 
     def __post_init__(self) -> None:
         super().__post_init__()

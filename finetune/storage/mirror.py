@@ -29,6 +29,7 @@ class Mirror:
     """The remote copy of one run. Every failure of the store is a `FinetuneError` that names the URL."""
 
     def __init__(self, url: str) -> None:
+        self._url = url
         self._shown_url = re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", url)
         self._damaged: set[str] = set()
         self._known: tuple[str | None, set[bytes]] | None = None  # the run and checkpoints last seen there
@@ -150,6 +151,8 @@ class Mirror:
         """Remove the run's own remote files, and no others."""
         with self._trying_to("clear"):
             if (description := self._store.read(RUN_DESCRIPTION)) is not None:
+                for child in filter(ownership.is_inside, parsed(description, Description).get("children", ())):
+                    Mirror(child_url(self._url, child)).clear()
                 for name in self._remote_sealed("checkpoints"):
                     self._remove_sealed(name)
                 self._store.remove(BEST_POINTER)
@@ -275,6 +278,11 @@ class Mirror:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with partials.replacing(folder / name) as file:
                     file.write_bytes(content)
+
+
+def child_url(url: str, child: str) -> str:
+    """The mirror of a fold or a trial."""
+    return f"{url.rstrip('/')}/{child}"
 
 
 def _fault_in(content: bytes) -> str | None:

@@ -92,17 +92,37 @@ class RunFolder:
                     for path in made:
                         path.rmdir()
 
-    def clear(self) -> None:
-        """Remove the files that a run wrote here, and no others."""
-        run = self.path
+    def remove_checkpoints(self) -> None:
         # A kill part-way must leave neither an old checkpoint to resume from nor files without an owner.
         if self.description():
             self.describe(has_checkpoint=False)
-        for folder in (*ownership.sealed_folders(run, "checkpoints"), *ownership.set_aside_folders(run)):
+        for folder in (*ownership.sealed_folders(self.path, "checkpoints"), *ownership.set_aside_folders(self.path)):
             sealed.remove(folder)
+
+    def remove_child(self, name: str) -> None:
+        """One of its folds or trials, but for what a user has put there."""
+        for path in ownership.within(self.path, [name] if name in self.description().get("children", ()) else []):
+            if path.is_dir() and not path.is_symlink():
+                sealed.remove_partials(path)
+                RunFolder(path).clear()
+                (path / LOCK).unlink(missing_ok=True)
+                for folder in (*(path / each for each in ownership.SEALED_NAMES), path, path.parent):
+                    with suppress(OSError):  # it is gone, or holds a user's files
+                        folder.rmdir()
+
+    def remove_weights(self) -> None:
+        run = self.path
+        self.remove_checkpoints()
+        for child in self.description().get("children", ()):
+            self.remove_child(child)
         (run / BEST_POINTER).unlink(missing_ok=True)
         sealed.remove_files(ownership.root_model_files(run), run)
         for folder in (*ownership.sealed_folders(run, "best"), *ownership.sealed_folders(run, run_files.KEPT_BASES)):
             sealed.remove(folder)
+
+    def clear(self) -> None:
+        """Remove the files that a run wrote here, and no others."""
+        run = self.path
+        self.remove_weights()
         report = filter(run_files.is_own_report, [run / run_files.REPORT])
         sealed.remove_files([*ownership.record_files(run), *report, run / RUN_DESCRIPTION], run)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from finetune import run_files
 from finetune.errors import FinetuneError
@@ -76,12 +76,14 @@ class Store:
             self._runtime.on_main(lambda: self._claim(stack))
 
     @_writing
-    def begin(self, saved: Saved | None, best_folder: str | None, command: Json | None) -> None:
+    def begin(self, saved: Saved | None, best_folder: str | None, command: Json | None, **facts: Any) -> None:
         """The first change to the folder, once every check has passed: make it what it was at `saved`."""
         if saved is None:
-            if self._mirror is not None:
+            follows_folds = self._settings.continues and "children" in self.folder.description() and command
+            if self._mirror is not None and not follows_folds:
                 self._mirror.clear()
-            self.folder.clear()
+            if not follows_folds:
+                self.folder.clear()
         elif saved.state is None:  # the run starts over, and will replace both
             files = (run_files.MODULES, run_files.MODEL_DESCRIPTION, run_files.SCORES, run_files.METRICS)
             names = (*files, *ownership.module_names(self.folder.path))
@@ -91,7 +93,7 @@ class Store:
             if best_folder is not None:
                 self._best.point_at(best_folder)
                 self._prune_best(best_folder)
-        self.folder.describe(has_checkpoint=saved is not None, command=command)
+        self.folder.describe(has_checkpoint=saved is not None, command=command, **facts)
         if self._mirror is not None:
             self._mirror.push(self.folder.path)
 
@@ -118,12 +120,16 @@ class Store:
         path = self._checkpoints.write(step, model, state, best_folder, self._settings.keep_checkpoints)
         self.folder.describe(has_checkpoint=True)
         self._prune_best(best_folder)
+        self.push()
+        return path
+
+    def push(self) -> None:
+        """It waits for no other process."""
         if self._mirror is not None:
             try:
                 self._mirror.push(self.folder.path)
             except FinetuneError as error:
                 logger.warning("%s The mirror is behind; the next checkpoint or resume tries again.", error)
-        return path
 
     @_writing
     def save_best(self, step: int, fill: Callable[[Path], None]) -> str:

@@ -128,6 +128,11 @@ class CalibratedCodec(Codec):
     """For a task whose *answers*, such as labels or entities, are right or wrong and have a probability."""
 
     @property
+    def needs_to_withhold(self) -> dict[str, int]:
+        """The options for `decode` without which `sure_part` cannot tell."""
+        return {}
+
+    @property
     def temperature(self) -> float:
         return self.saved["calibration"]["temperature"] if "calibration" in self.saved else 1.0
 

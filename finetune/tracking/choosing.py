@@ -17,9 +17,14 @@ from finetune.training.loop import Loop
 from finetune.training.ready_callbacks import GradientNorms
 
 
-def trackers(settings: TrainingSettings, wandb_config: object, chooses: bool) -> list[Callback]:
-    """`chooses` is whether the dev scores choose the model."""
-    found = [Console(settings.patience, settings.progress_bar, chooses), MetricsFile(), SpeedFile(), ReportFile()]
+def trackers(settings: TrainingSettings, wandb_config: object, chooses: bool, stage: str) -> list[Callback]:
+    """`chooses` is whether the dev scores choose the model, and `stage` opens each line of progress."""
+    found = [
+        Console(settings.patience, settings.progress_bar, chooses, stage),
+        MetricsFile(),
+        SpeedFile(),
+        ReportFile(),
+    ]
     if settings.log_grad_norms is not None or settings.grad_norm_order != TrainingSettings.grad_norm_order:
         found.append(GradientNorms(float(settings.grad_norm_order), settings.log_grad_norms or 0))
     if settings.tensorboard:

@@ -12,7 +12,7 @@ from finetune.schema import Scores
 from finetune.scores import format_scores
 from finetune.settings.times import format_duration
 from finetune.texts import printable
-from finetune.tracking.logs import FILE_ONLY
+from finetune.tracking.logs import FILE_ONLY, PROGRESS
 from finetune.training.callbacks import EveryStepCallback, Run, hooks_of
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ _RECENT_STEPS = 50
 
 
 class Console(EveryStepCallback):
-    def __init__(self, patience: int, shows_progress: bool, shows_best: bool = True) -> None:
+    def __init__(self, patience: int, shows_progress: bool, shows_best: bool = True, stage: str = "") -> None:
+        self._stage = stage
         self._patience, self._shows_progress, self._shows_best = patience, shows_progress, shows_best
         self._bar: Progress | None = None
 
@@ -56,13 +57,14 @@ class Console(EveryStepCallback):
         loss = f"{sum(self._losses) / len(self._losses):.4f}" if self._losses else "-"
         left = format_duration(max(run.total_steps - step, 0) / speed)
         line = f"step {step}/{run.total_steps}  epoch {record['epoch']}  loss {loss}  {speed:.2f} steps/s  {left} left"
+        line = self._stage + line
         shown = (name for name in sorted(hooks_of(run).bar_names) if f"{name}_train" in record)
         line += "".join(f"  {name} {record[f'{name}_train']:.4g}" for name in shown)
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=printable(line))
         if now - self._printed >= _SECONDS_BETWEEN_LINES or step in (self._first_step + 1, run.total_steps):
             self._printed = now
-            logger.info("%s", line, extra=None if self._bar is None and self._shows_progress else FILE_ONLY)
+            logger.info("%s", line, extra=PROGRESS if self._bar is None and self._shows_progress else FILE_ONLY)
 
     def on_train_end(self, run: Run) -> None:
         if self._bar is not None:

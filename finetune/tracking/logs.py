@@ -13,6 +13,9 @@ from finetune.texts import printable
 FILE_ONLY = {"file_only": True}
 """As `extra`, keeps a record off the terminal."""
 
+PROGRESS = {"is_progress": True}
+"""As `extra`, keeps a record on the terminal while a fold or a trial runs."""
+
 
 class RunLog(logging.Handler):
     """Holds records back until it is given a file, since a folder is not written to before every check has passed."""
@@ -26,7 +29,7 @@ class RunLog(logging.Handler):
         self._prints = not any(type(handler) is logging.StreamHandler for handler in logging.getLogger().handlers)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
-    def write_to(self, path: Path) -> None:
+    def write_to(self, path: Path | None) -> None:
         self._path = path
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -1,7 +1,6 @@
 """`metrics.jsonl`, with a line for each step and each evaluation, and `speed.jsonl`."""
 
 import json
-import math
 import os
 from pathlib import Path
 
@@ -61,5 +60,4 @@ class SpeedFile(MetricsFile):
 
 def strict_json(values: Scores) -> str:
     """JSON has no NaN or infinity, so those become null."""
-    nulls = {key: None for key, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
-    return json.dumps(values | nulls)
+    return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None))

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,11 +24,11 @@ from finetune.model.upstream import Upstream, fast_layers, keep_bases_out_of
 from finetune.notices import logger
 from finetune.objective import Recipe
 from finetune.prediction.predictor import Predictor
-from finetune.run_files import KEPT_BASES, LOG, RUN_DESCRIPTION
+from finetune.run_files import KEPT_BASES, LOG, RUN_DESCRIPTION, Folds
 from finetune.runtime.precision import Precision
 from finetune.runtime.processes import Runtime, choose_device
 from finetune.runtime.randomness import keeping_random_state
-from finetune.schema import Calibration, Json, Record, Result, Rules, Scores, Tokenizer
+from finetune.schema import Json, Record, Result, Rules, Scores, Tokenizer
 from finetune.scores import by_prefix, format_scores, numbers_of
 from finetune.scoring.scorers import Conditions, Scorer
 from finetune.settings.options import TrainingSettings
@@ -59,7 +59,9 @@ class Caller:
     make_scorer: Callable[[Run, Runtime, int], Scorer | None] | None = None  # in the evaluator's place
     adjust_batcher: Callable[[Batcher], None] | None = None
     recipe: Recipe | None = None
-    calibration: Calibration | None = None  # found beforehand, by folds
+    folds: Folds | None = None  # what they found, or empty in one of them
+    stage: str = ""  # of a run that is made of several
+    callbacks: Sequence[Callback] = ()
     on_start: Callable[[Loop], None] | None = None  # once the folder is the run's
 
 
@@ -248,7 +250,7 @@ class Trainer:
         recipe = self._caller.recipe
         self._heads.note_metric(settings.metric)
         for calibrator in self._heads.calibrators.values():
-            calibrator.given = self._caller.calibration
+            calibrator.given = (self._caller.folds or {}).get("calibration")
         chooses = not (recipe and recipe.description["joins"])
         return Parts(
             self.model,
@@ -258,12 +260,13 @@ class Trainer:
             recipe.objective if recipe else self._heads.objective,
             partial(self._scorer, runtime),
             self._optimizer,
-            [*trackers(settings, self._wandb_config, chooses), *task_callbacks, *self._callbacks],
+            [*trackers(settings, self._wandb_config, chooses, self._caller.stage), *task_callbacks, *self._callbacks],
             self._caller.how_to_continue,
             self._step,
             self._auxiliary_data,
             is_from_script=self._caller.command is None,
             recipe=recipe.description if recipe else None,
+            is_scored_by_folds=self._caller.folds is not None,
             calibrators=self._heads.calibrators,
         )
 

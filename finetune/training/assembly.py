@@ -70,6 +70,7 @@ class Parts:
     auxiliary_data: object = None
     is_from_script: bool = True
     recipe: Json | None = None  # the description of any but the plain one
+    is_scored_by_folds: bool = False
     calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
 
 
@@ -107,7 +108,8 @@ def assemble(
     auxiliary, average = _auxiliary(parts, settings, runtime), WeightAverage(model, settings.ema_decay)
     reporter = Reporter(run, Guard(settings.max_bad_steps, precision.name, runtime.device), runtime, settings.log_steps)
     scorer = parts.make_scorer(run, settings.eval_batch_size or windows.batch_size, precision)
-    selection = _selection(settings, scorer, paces, windows.source.late)
+    for_dev = dataclasses.replace(settings, metric=None) if parts.is_scored_by_folds and not scorer else settings
+    selection = _selection(for_dev, scorer, paces, windows.source.late)
     selection.breaks_ties = parts.recipe is not None
 
     course = _describe_course(parts, settings, windows, auxiliary, scorer)

@@ -21,7 +21,7 @@ class Interruption:
             deadlines.append(launched_at + parse_duration(settings.time_limit))
         if settings.until is not None:
             deadlines.append(parse_deadline(settings.until))
-        self._deadline = min(deadlines)
+        self.deadline = min(deadlines)
         self._signal: str | None = None
         self._first_interrupt: float | None = None
         self._longest_step = 0.0
@@ -44,7 +44,7 @@ class Interruption:
 
     def is_due(self) -> bool:
         """Whether to pause now, which for a deadline is while there is time for twice a step and a checkpoint."""
-        return self.was_signalled() or time.time() + 2 * (self._longest_step + self._save_seconds) >= self._deadline
+        return self.was_signalled() or time.time() + 2 * (self._longest_step + self._save_seconds) >= self.deadline
 
     @property
     def reason(self) -> str:

@@ -1,7 +1,7 @@
 """Scoring with a user's `evaluation_step` in place of an evaluator."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from evaluators import LossEvaluator
 from finetune.data.batching import Batcher, MicroBatch
@@ -32,7 +32,7 @@ class StepScorer(DevScorer):
         values = read_result(result, "evaluation_step", self._run) or {}
         return None, [{name: float(value) for name, value in values.items()}] * batch.size
 
-    def scores_of(self, inferred: Inferred, calibrates: bool, is_trial: bool) -> Scores:
-        records = inferred.records
+    def scores_of(self, folds: Sequence[Inferred], calibrates: bool, is_trial: bool) -> Scores:
+        records = Inferred.joined(folds).records
         counts = Counter(name for record in records for name in record)
         return {name: sum(record.get(name, 0.0) for record in records) / count for name, count in counts.items()}

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import finetune
-from finetune.runs.file_training import run
+from finetune.runs.one_run import run
 from finetune.runs.splits import read
 from finetune.settings.options import RunSettings
 from finetune.trainer.trainer import Caller

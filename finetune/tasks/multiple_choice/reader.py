@@ -10,7 +10,7 @@ from finetune.errors import FinetuneError
 from finetune.notices import Tally, logger
 from finetune.reading.column_names import canonical, list_columns, name_words
 from finetune.reading.column_profiles import NO_LABEL_MARKS
-from finetune.reading.columns import choose_columns, chosen_column, column_named
+from finetune.reading.columns import choose_columns, column_named
 from finetune.reading.earlier import is_earlier
 from finetune.reading.inputs import Input
 from finetune.reading.reader import Reader, Reading, Sample, Stream, group_column

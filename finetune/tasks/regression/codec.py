@@ -50,6 +50,9 @@ class RegressionCodec(PooledCodec):
             targets = [example.get("labels", example.get("label")) for example in examples]
         return list(zip(map(float, outputs), map(float, targets), strict=True))
 
+    def doubts(self, scored: Scored) -> list[float]:
+        return [abs(prediction - target) for prediction, target in scored.finished]
+
     def evaluator(self) -> Evaluator:
         return RegressionEvaluator()
 

@@ -26,7 +26,7 @@ class ChoosingCodec(CalibratedCodec):
 
     def guess(self, logits: np.ndarray, labels: Sequence[Label], target: int) -> Guess:
         kept = logits if self.gives_details else None
-        return Guess(labels[logits.argmax()], float(self.probabilities(logits).max()), kept, target)
+        return Guess(labels[int(logits.argmax())], float(self.probabilities(logits).max()), kept, target)
 
     def finish(self, pairs: Pairs) -> Pairs:
         return [(guess.label, label) for guess, label in pairs]

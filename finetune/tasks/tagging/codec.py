@@ -100,7 +100,7 @@ class TaggingCodec(CalibratedCodec):
         """Entities, or without a scheme each word's tag."""
         names, transitions, is_plain = self.head["tags"], self.head["transitions"], self.head["scheme"] == "plain"
         units = (lambda tags: [Entity(tag, i, i + 1) for i, tag in enumerate(tags)]) if is_plain else entities_of
-        found, right = [], []
+        found, right = [], list[bool]()
         for parts in texts:
             given, wanted = map(units, self._joined(parts))
             found += [(_scores_of(parts), given)] if given else []
@@ -116,6 +116,10 @@ class TaggingCodec(CalibratedCodec):
             return np.array([score for each in each_text for score in each]), np.array(right, bool)
 
         return at
+
+    @property
+    def needs_to_withhold(self) -> dict[str, int]:
+        return {"word_scores": self.head["scheme"] == "plain"}
 
     def sure_part(self, record: Record, least: float) -> tuple[object, Row]:
         tags = list(record["tags"])

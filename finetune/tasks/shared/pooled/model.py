@@ -115,7 +115,7 @@ class PooledTask(FileTask):
             yield
 
     def centres(self, seen: Callable[[], list[Example]]) -> str | None:
-        if self.codec.tokenizing is None or type(self.model.head).forward is not self.head_class.forward:
+        if self.codec.tokenizing is None or type(self.model.head).forward is not vars(self.head_class)["forward"]:
             return None
         examples = seen()
         classes, counts, chosen = list(map(self.codec.classes_of, examples)), Counter[int](), []

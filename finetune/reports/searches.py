@@ -1,0 +1,33 @@
+"""A search's trials, in words."""
+
+from finetune.reports.wording import number
+from finetune.run_files import Search
+from finetune.schema import Json
+from finetune.settings.options import flag
+
+
+def options_text(options: Json) -> str:
+    """As they would be typed."""
+
+    def typed(name: str, value: object) -> str:
+        if isinstance(value, bool):
+            return flag(name) if value else f"no {flag(name)}"
+        return " ".join([flag(name), *map(str, value if isinstance(value, list) else [value])])
+
+    return " ".join(typed(name, value) for name, value in options.items()) or "the defaults"
+
+
+def trial_rows(search: Search) -> list[tuple[str, str, str, str]]:
+    """Each trial's number, score, ending and options, the best first."""
+    order = sorted(
+        search["trials"],
+        key=lambda each: (
+            each["ending"] == "failed",
+            each["number"] != search["best"],
+            -search["sign"] * each["score"],
+        ),
+    )
+    return [
+        (f"{each['number']:3}", number(each["score"]), f"{each['ending']:20}", options_text(each["options"]))
+        for each in order
+    ]
