@@ -1,6 +1,6 @@
 """Simulate how often an interval covers the true score, and how often equal models are called different.
 
-    python benchmarks/intervals.py [--draws 2000]
+    python benchmarks/intervals.py [--draws 1000]
 
 The true score is that of 200,000 simulated rows. Two equal models err on different rows, and share half of their noise.
 """
@@ -82,7 +82,7 @@ def simulate(case: Case, draws: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--draws", type=int, default=2000)
+    parser.add_argument("--draws", type=int, default=1000)
     draws = parser.parse_args().draws
     for name, case in CASES.items():
         print("{}: covered {:.1%}, called different {:.1%}".format(name, *simulate(case, draws)), flush=True)

@@ -40,6 +40,8 @@ class ClassificationEvaluator(Evaluator):
 def _label(value: object) -> Label:
     if isinstance(value, str):
         return str(value)
+    if isinstance(value, int):
+        return value
     array = np.asarray(value)
     if array.ndim == 1 and array.size > 1 and array.dtype.kind in "biuf":
         return int(array.argmax())

@@ -7,7 +7,7 @@ from finetune.version import __version__
 _OF_TRAIN = (JobSettings, ReadingSettings, TaskSettings, AdaptingSettings, TrainingSettings)
 _FIRST_FOR_TRAIN = (
     *("model", "train", "output", "dev", "task", "text_column", "label_column"),
-    *("epochs", "batch_size", "lr", "lora", "folds", "resume"),
+    *("epochs", "batch_size", "lr", "lora", "resume"),
 )
 _FIRST_FOR_SEARCH = ("model", "train", "output", "dev", "test", "time_limit", "lr", "epochs", "batch_size")
 _FIRST_FOR_RESUME = ("epochs", "time_limit", "checkpoint", "allow_changes")

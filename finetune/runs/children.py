@@ -42,6 +42,7 @@ class Parent:
     store: Store
     runtime: Runtime
     loop: Loop | None = None  # of the latest child
+    _first_step: int = 0  # of that child, in this launch
     _warnings: set[str] = dataclasses.field(default_factory=set)
 
     @property
@@ -65,9 +66,11 @@ class Parent:
 
     def pause_if_asked(self) -> None:
         """A child that is asked to pause at its last step finishes instead."""
-        if self.loop is not None and any(self.runtime.gather(self.loop.interruption.is_due())):
-            reason = self.loop.interruption.reason
-            raise Paused(f"Paused {reason} between two of its runs. {self.caller.how_to_continue}")
+        if (loop := self.loop) is None:
+            return
+        has_trained = loop.progress.step > self._first_step  # each launch must get somewhere, however short its time
+        if any(self.runtime.gather(loop.interruption.is_due() if has_trained else loop.interruption.was_signalled())):
+            raise Paused(f"Paused {loop.interruption.reason} between two of its runs. {self.caller.how_to_continue}")
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
@@ -99,7 +102,7 @@ class Parent:
             Mirror(url).clear()
 
     def _follow(self, loop: Loop) -> None:
-        self.loop = loop
+        self.loop, self._first_step = loop, loop.progress.step
 
     def _adopt(self, child: str) -> None:
         folder = self.store.folder

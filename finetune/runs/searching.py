@@ -210,8 +210,11 @@ class _Search:
         return _read_with(self._parent.settings, self._splits, options)
 
     def _train(self, options: Json, watch: TrialWatch, stage: str, settings: RunSettings, caller: Caller) -> Result:
+        on_start = caller.on_start
+
         def follow(loop: Loop) -> None:
-            self._parent.loop = loop
+            assert on_start is not None
+            on_start(loop)
             if not settings.folds:
                 watch.follow(loop)
 

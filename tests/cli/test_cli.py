@@ -18,6 +18,7 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
+from scipy import stats
 from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
@@ -117,6 +118,8 @@ def test_evaluate_prints_one_flat_object_with_scikit_learns_scores(command, run)
         "mcc": metrics.matthews_corrcoef(GOLD, predicted),
         "loss": metrics.log_loss(GOLD, probabilities.numpy()),
     }
+    ends = stats.binomtest(round(expected["accuracy"] * len(GOLD)), len(GOLD)).proportion_ci(method="wilson")
+    expected |= {"accuracy_ci95_low": ends.low, "accuracy_ci95_high": ends.high}
     file = run.parent / "test.csv"
     assert json.loads(command("evaluate", run, file, "--json").out) == pytest.approx(expected, rel=1e-4)
     assert f"{expected['accuracy']:.4f}" in command("evaluate", run, file).out

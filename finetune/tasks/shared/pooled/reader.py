@@ -86,6 +86,6 @@ def with_flat_lists(table: Table) -> Table:
 
 def pooled_columns(table: Table, settings: ReadingSettings, known: Json, **label_kind: bool) -> Columns:
     """`find_columns`, with what the user and the training file have settled."""
-    remembered = Columns(tuple(known["text"]), known["label"]) if "text" in known else None
+    remembered = Columns(tuple(known["text"]), known["label"], known.get("group")) if "text" in known else None
     text, label, group = settings.text_column, settings.label_column, group_choice(settings, known)
     return find_columns(table, text=text, label=label, group=group, remembered=remembered, **label_kind)
