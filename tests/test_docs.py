@@ -83,6 +83,9 @@ def files(tmp_path_factory):
     (folder / "qa").mkdir()
     shutil.copy(qa.write(folder / "qa")["train"], folder / "squad.json")
     finetune.train(model=folder / "bert", train=folder / "tickets.csv", output=folder / "runs/tickets", epochs=1)
+    rows = [row | {"label": TOPICS[row["label"]]} for row in tiny.rows(60, longest=4)]
+    well = {"recipe": "plain", "epochs": 10, "lr": 1e-2, "eval_steps": 0}
+    finetune.train(model=folder / "bert", train=rows, dev=rows, output=folder / "runs/routing", **well)
     finetune.Model(tiny.upstream(), MyHead(tiny.HIDDEN)).save(folder / "runs/parts")
     return folder
 

@@ -50,8 +50,8 @@ class HeadCalibrator:
             return
         remedy = "" if is_from_script or name else " --folds 5 holds out every row in turn."
         logger.info(
-            "%s are not calibrated, and may look too sure: that takes at least %d held-out rows, scored by an "
-            "evaluator of labels.%s",
+            "%s are not calibrated, and may look too sure: that takes at least %d held-out rows and answers, and an "
+            "evaluator of decoded predictions.%s",
             *(whose, FEWEST_ROWS, remedy),
         )
 
