@@ -49,6 +49,7 @@ class Case(NamedTuple):
 CASES = {
     "accuracy, 30 rows": Case(ClassificationEvaluator(), classes, 30),
     "accuracy, 300 rows": Case(ClassificationEvaluator(), classes, 300),
+    "accuracy, 3,000 rows": Case(ClassificationEvaluator(), classes, 3000),
     "accuracy, 30 groups of 10 rows": Case(ClassificationEvaluator(), partial(classes, group_size=10), 300),
     "macro F1, 100 rows": Case(ClassificationEvaluator("f1_macro"), classes, 100),
     "Pearson, 60 rows": Case(RegressionEvaluator(), numbers, 60),

@@ -43,7 +43,7 @@ def with_setfit(train: Path, test: Path, output: Path) -> float:
 
 
 def with_trainer(train: Path, test: Path, output: Path) -> float:
-    """transformers' own classifier, with a higher rate for the head, and batches of like lengths for speed."""
+    """transformers' own classifier, with a higher rate for the head, smoothed labels, and like lengths batched."""
     import torch
     import transformers
 
@@ -63,11 +63,12 @@ def with_trainer(train: Path, test: Path, output: Path) -> float:
         per_device_train_batch_size=32,
         per_device_eval_batch_size=32,
         warmup_steps=0.1,
+        label_smoothing_factor=0.1,
         train_sampling_strategy="group_by_length",
         save_strategy="no",
         report_to="none",
     )
-    optimizer = torch.optim.AdamW(groups, lr=1e-4, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(groups, lr=1.5e-4, weight_decay=0, fused=True)
     trainer = transformers.Trainer(
         model, arguments, train_dataset=examples(train), processing_class=tokenizer, optimizers=(optimizer, None)
     )

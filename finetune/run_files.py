@@ -112,6 +112,7 @@ class Search(TypedDict, total=False):
     best: int
     result: Json  # the best one's
     verdict: str
+    tested: str  # a digest of the test rows, once the best one has been scored on them
     seconds: float  # that have been spent
 
 

@@ -44,6 +44,7 @@ class Calibration(TypedDict):
     rows: int
     thresholds: list[list[float]]  # a score, the precision and coverage from it on, and the precision to promise
     reliability: list[list[float]]  # for answers of like scores: their mean score, and the share that is right
+    pivot: NotRequired[float]  # the logit that stays as it is, if not 0
     start: NotRequired[list[float]]  # where these are the starting model's: its temperature and mean dev margin
     most_novelty: NotRequired[float]  # beyond which a text is unlike those of training
     centres: NotRequired[str]  # of the classes' vectors, as fp16 in base64

@@ -2,6 +2,7 @@
 
 from finetune.cli.flags import Parser, add_flags
 from finetune.settings.options import AdaptingSettings, JobSettings, ReadingSettings, TaskSettings, TrainingSettings
+from finetune.settings.search_space import MAY_VARY
 from finetune.version import __version__
 
 _OF_TRAIN = (JobSettings, ReadingSettings, TaskSettings, AdaptingSettings, TrainingSettings)
@@ -30,13 +31,14 @@ def command_parser() -> Parser:
     )
     search.description = (
         "Train with several settings and save the best model. An option of train may have several values "
-        "(--epochs 2 4) or a range (--lr 1e-5..1e-3); repeat one that takes several anyway. Here --time-limit is the "
-        "time for the whole search."
+        "(--epochs 2 4) or a range (--lr 1e-5..1e-3); repeat one that takes several anyway."
     )
     for each in (search, resume):
-        each.add_argument("--trials", type=int, metavar="N", help="the most trials of a search; by default 10")
+        each.add_argument(
+            "--trials", type=int, metavar="N", help="the most trials of a search; with no --time-limit, 10"
+        )
     for each, first in ((train, _FIRST_FOR_TRAIN), (resume, _FIRST_FOR_RESUME), (search, _FIRST_FOR_SEARCH)):
-        add_flags(each, *_OF_TRAIN, first=first, lists=each is search)
+        add_flags(each, *_OF_TRAIN, first=first, lists=MAY_VARY if each is search else ())
         files = each.add_argument_group("Options from a file")
         files.add_argument("--config", metavar="FILE", help="a TOML file of these options; flags take precedence")
 

@@ -46,9 +46,13 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_flags(
-    parser: Parser, *classes: type[Settings], only: Collection[str] = (), first: Sequence[str] = (), lists: bool = False
+    parser: Parser,
+    *classes: type[Settings],
+    only: Collection[str] = (),
+    first: Sequence[str] = (),
+    lists: Collection[str] = (),
 ) -> None:
-    """A flag for each option, in titled groups. Those in `first` open the help. With `lists`, each takes several."""
+    """A flag for each option, in titled groups. Those in `first` open the help, and those in `lists` take several."""
     groups = cache(parser.add_argument_group)  # a group appears where it is first used
     options = {option.name: (title, cls, option) for cls in classes for title, option in titled_options(cls)}
     for name in dict.fromkeys([*first, *options]):
@@ -67,12 +71,14 @@ def add_flags(
             details |= {"nargs": "+", "type": typing.get_args(kind)[0], "metavar": option.metadata["metavar"]}
         else:
             details |= {"type": kind, "metavar": option.metadata["metavar"] or ("N" if kind is int else "X")}
+        if lists and name == "time_limit":
+            details["help"] = "end the search when it has run so long, such as 3h50m"
         group = groups("The options that most people need" if name in first else title)
-        if lists and kind is bool:
+        if name in lists and kind is bool:
             if details.pop("action") != "store_true":
                 group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=f"{flag(name)} false")
             details |= {"nargs": "*", "metavar": "true|false"}
-        elif lists:
+        elif name in lists:
             details |= {"action": "append"} if "nargs" in details else {"nargs": "+", "action": "extend", "type": str}
         group.add_argument(flag(name), **details)
 

@@ -14,7 +14,7 @@ from finetune.prediction.evaluation import Evaluation, Request
 from finetune.prediction.files import check_output, write_predictions
 from finetune.prediction.predictor import evaluation_of, load
 from finetune.reading.inputs import STANDARD_INPUT, is_pipe, names_in
-from finetune.schema import Json, Row
+from finetune.schema import Json, Metadata, Row
 from finetune.scores import numbers_of, without_intervals
 from finetune.scoring.intervals import Resampled, verdict
 from finetune.texts import clipped
@@ -48,29 +48,50 @@ def compare(
         check_output(Path(output), overwrite)
     loading = {name: options.pop(name) for name in _FOR_LOADING if name in options}
     request = Request(evaluator, None, count_unknown_labels, gives_details=True, resamples=_RESAMPLES)
-    found: dict[str, _Outcome] = {}
-    for name in names:  # one in memory at a time
+    found, parts = dict[str, _Outcome](), list(parts)
+
+    def score(name: str, **reading: object) -> None:
+        """One model is in memory at a time."""
         logger.info("Scoring %s.", name)
-        predictor = load(name, parts=(parts := list(parts)), **loading)
-        predictor.model.metadata.update({"metric": metric} if metric else {})
+        predictor, first = load(name, parts=parts, **loading), next(iter(found.values()), None)
+        saved, wanted = predictor.model.metadata, first.resampled.name if first else metric
+        saved.update({"metric": wanted} if wanted else {})
         try:
-            found[name] = outcome = _Outcome(evaluation_of(predictor, data, request, dict(options)), metric)
-            outcome.check_against(*next(iter(found.items())))
+            if first and saved.get("task", first.task) != first.task is not None:
+                raise FinetuneError(f"It is for {saved['task']}, and {names[0]} for {first.task}. Give one task's.")
+            found[name] = _Outcome(evaluation_of(predictor, data, request, options | reading), wanted, saved)
+            found[name].check_against(names[0], found[names[0]])
         except FinetuneError as error:
             raise FinetuneError(f"{name}: {error}") from None
-        metric = outcome.resampled.name
-        del predictor
+
+    for name in names:
+        score(name)
+    grouped = min(found.values(), key=lambda each: each.resampled.groups)
+    for name in (name for name in names if found[name].resampled.groups != grouped.resampled.groups):
+        logger.info("Another model groups the rows by %r, which is now taken for all.", grouped.group_column)
+        score(name, group_column=grouped.group_column)
+    if len({each.resampled.groups for each in found.values()}) > 1:
+        raise FinetuneError("The models group the rows differently. Give --group-column.")
+    metric = grouped.resampled.name
     sign = 1 if found[names[0]].prefers_greater else -1
     best, *others = ranked = sorted(names, key=lambda name: -sign * found[name].resampled.value)
     leads = {name: found[best].resampled.lead_over(found[name].resampled, len(names)) for name in others}
     rows = list(_differing({name: each.lines for name, each in found.items()}))
     if output is not None:
         write_predictions((({"cells": _flat(row)}, {}) for row in rows), Path(output), overwrite)
+        logger.info("Wrote the %d rows on which they differ to %s.", len(rows), output)
+
+    def told(name: str) -> str:
+        pair = {each: found[each].lines for each in (best, name)}
+        if pair[best] and not leads[name].difference and not any(_differing(pair)):
+            return f"{best} and {name} cannot be told apart: they predict the same for all {len(pair[best])} rows."
+        return verdict(best, name, str(metric), leads[name])
+
     return {
         "metric": metric,
         "models": [found[name].summary(name) for name in ranked],
         "differences": [{"model": best, "other": name, **lead.as_json()} for name, lead in leads.items()],
-        "verdict": " ".join(verdict(best, name, str(metric), lead) for name, lead in leads.items()),
+        "verdict": "\n".join(map(told, others)),
         "rows": rows,
     }
 
@@ -83,9 +104,9 @@ def format_comparison(result: Json) -> list[str]:
         "{model:{width}}  {score:.4f}  ({low:.4f} to {high:.4f})".format(**each, width=width)
         for each in result["models"]
     ]
-    lines += ["", result["verdict"]]
+    lines += ["", *result["verdict"].split("\n")]
     if rows := result["rows"]:
-        more = f" These are the first {_SHOWN_ROWS}; --output FILE takes all." * (len(rows) > _SHOWN_ROWS)
+        more = f" These are the first {_SHOWN_ROWS}; --output FILE has all." * (len(rows) > _SHOWN_ROWS)
         lines += ["", f"The predictions differ on {len(rows)} row{'s' * (len(rows) > 1)}.{more}"]
     for row in rows[:_SHOWN_ROWS]:
         lines += ["", *(f"  {name}: {_cell(value)}" for name, value in _flat(row).items())]
@@ -95,7 +116,7 @@ def format_comparison(result: Json) -> list[str]:
 class _Outcome:
     """What is kept of an evaluation, without its model."""
 
-    def __init__(self, evaluation: Evaluation, metric: str | None) -> None:
+    def __init__(self, evaluation: Evaluation, metric: str | None, saved: Metadata) -> None:
         scorer, self.scores = evaluation.scorer, numbers_of(evaluation.scores)
         if metric and not any(name == metric or name.endswith(f"/{metric}") for name in self.scores):
             known = ", ".join(without_intervals(self.scores))
@@ -108,20 +129,16 @@ class _Outcome:
         self.resampled: Resampled = scorer.resampled
         self.prefers_greater = scorer.prefers_greater(self.resampled.name)
         self.lines: list[Row] = json.loads(json.dumps(list(evaluation.lines()), default=plain))
-        self._kind = type(evaluation.codec)
+        self.task, columns = saved.get("task"), saved.get("columns", {})
+        self.group_column = columns.get("group") or columns.get("group_column")
         self._tokens = scorer.fingerprint() if self.resampled.name == "perplexity" else None
 
     def check_against(self, name: str, first: "_Outcome") -> None:
-        if self._kind is not first._kind:
-            raise FinetuneError(f"It is for another task than {name}. Compare models of one task.")
         if self._tokens != first._tokens:
             raise FinetuneError(f"It has other tokens than {name}, so their perplexities do not compare.")
         places = [[line.get("place") for line in each.lines] for each in (self, first)]
-        if places[0] != places[1] or self.resampled.groups != first.resampled.groups:
-            raise FinetuneError(
-                f"It reads other rows or groups of the data than {name}. Give --text-column, --label-column and "
-                "any --group-column, so that both read the same."
-            )
+        if places[0] != places[1]:
+            raise FinetuneError(f"It reads other rows of the data than {name}. Give --text-column and --label-column.")
 
     def summary(self, name: str) -> Json:
         return {"model": name, "score": self.resampled.value, **self.resampled.interval()._asdict()} | {
@@ -131,8 +148,8 @@ class _Outcome:
 
 def _checked(models: Sequence[object], data: object) -> list[str]:
     names = [os.fspath(each) for each in models if isinstance(each, str | os.PathLike)]
-    if not 2 <= len(set(names)) == len(models):
-        raise FinetuneError("compare takes two or more different models, each as a folder or a name on the hub.")
+    if not 2 <= len(set(map(os.path.normpath, names))) == len(models):
+        raise FinetuneError("compare takes two or more different models, as separate arguments: folders or hub names.")
     if any(name == STANDARD_INPUT or is_pipe(name) for name in names_in(data) or ()):
         raise FinetuneError("--data is read once for each model, so it cannot be a pipe. Save it to a file.")
     return names
@@ -140,10 +157,13 @@ def _checked(models: Sequence[object], data: object) -> list[str]:
 
 def _differing(lines: dict[str, list[Row]]) -> Iterator[Row]:
     """For numbers, which nearly always differ, the widest gaps come first."""
-    rows = []
+    rows, references = [], [[line["reference"] for line in each] for each in lines.values()]
+    spells_otherwise = any(each != references[0] for each in references)
     for of_row in zip(*lines.values(), strict=True):
         answers = [each["answer"] if "answer" in _keys(each := line["prediction"]) else each for line in of_row]
-        if any(each != answers[0] for each in answers):
+        # Models that spell a label in other cases have each read the reference in theirs.
+        keys = [str(each).casefold() for each in answers] if spells_otherwise else answers
+        if any(each != keys[0] for each in keys):
             about = {key: value for key, value in of_row[0].items() if key not in _OF_A_PREDICTION}
             gap = max(answers) - min(answers) if all(isinstance(each, float) for each in answers) else 0
             rows.append((gap, about | {"predictions": dict(zip(lines, answers, strict=True))}))
@@ -160,4 +180,5 @@ def _flat(row: Row) -> Row:
 
 
 def _cell(value: object) -> str:
+    value = f"{value:.4g}" if isinstance(value, float) else value
     return clipped(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), _LONGEST_CELL)

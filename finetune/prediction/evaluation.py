@@ -67,6 +67,7 @@ def evaluated(
             stack.enter_context(task.noting_novelty())
         scorer = DevScorer(task.model, sets, evaluators, task.batcher(collate_fn), task, conditions)
         scorer.resample_at_least(request.resamples)
+        scorer.keeps_records = request.gives_details
         scores = scorer.score()
         assert scores is not None
         if path is not None and first.needs == "decoded" and scorer.scored and len(scorer.sizes) == 1:

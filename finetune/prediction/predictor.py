@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -23,9 +24,10 @@ from finetune.prediction.files import write_predictions, writing_output
 from finetune.prediction.opening import open_model
 from finetune.prediction.published import with_label_names
 from finetune.reading.earlier import reading_as_earlier
-from finetune.reading.inputs import Input, names_in
+from finetune.reading.inputs import Input, absolute, names_in
 from finetune.reading.reader import Reader
 from finetune.reading.storage import Rows, in_chunks
+from finetune.run_files import RUN_DESCRIPTION, read_object
 from finetune.runtime.precision import Precision, automatic_precision
 from finetune.runtime.processes import Runtime, choose_device
 from finetune.schema import Json, Record, Row, Scores, count_truncated
@@ -47,6 +49,7 @@ class Predictor:
     """
 
     _name = ""  # of the folder that it was loaded from
+    _trained_on: Sequence[str] = ()  # the files of its run
 
     def __init__(
         self,
@@ -168,6 +171,8 @@ class Predictor:
         score = partial(evaluated, self._task, collate_fn=self._collate_fn, conditions=conditions, request=request)
         # For a user's collator, a list of strings is rows.
         if isinstance(data, str | os.PathLike) or hasattr(data, "iloc") or (names_in(data) and not self._collate_fn):
+            for name in (name for name in names_in(data) or () if absolute(name) in self._trained_on):
+                logger.warning("The model was trained on %s, so its scores there are too high.", name)
             return self._of_file(data, ReadingSettings.of(reading), score)
         if reading:
             raise FinetuneError(f"{', '.join(reading)}: these options are for files, but rows were given.")
@@ -199,6 +204,11 @@ class Predictor:
         if options.get("top_k") is not None and options["top_k"] < 1:
             raise FinetuneError(f"--top-k (top_k=) must be at least 1, not {options['top_k']}.")
         codec = self._task.codec
+        if options.get("min_precision") is not None and not isinstance(codec, CalibratedCodec):
+            raise FinetuneError(
+                "--min-precision (min_precision=) is for classification, multilabel, multiple choice and tagging, and "
+                "this model is for none of them. Leave it out."
+            )
         if unknown := [name for name in options if name not in codec.options]:
             raise FinetuneError(f"This model has no use for the option {', '.join(unknown)}.")
         if options.get("min_precision") is not None:
@@ -252,12 +262,17 @@ class Predictor:
 
     def _predicted(self, inputs: Iterable[Row], options: Json, more: Json) -> Iterator[tuple[Row, Record]]:
         """`more` are options for decoding that the user did not give."""
-        notices, truncated, count = Notices(), 0, 0
+        notices, truncated, count, withheld = Notices(), 0, 0, Counter[str | None]()
         for rows in in_chunks(inputs):
             with notices.gathering():
                 examples = self._encode([without(row, "cells") for row in rows], options)
             truncated, count = truncated + count_truncated(examples), count + len(examples)
-            yield from zip(rows, self._records(examples, options | more), strict=True)
+            records = self._records(examples, options | more)
+            withheld.update(each["withheld"] for each in records if options.get("min_precision") is not None)
+            yield from zip(rows, records, strict=True)
+        if withheld:
+            counts = (withheld[why] for why in (None, "unsure", "unfamiliar"))
+            logger.info("Of %d rows, %d are answered in full, %d unsure and %d unfamiliar.", count, *counts)
         notices.warn()
         report_truncation(truncated, count, "input")
 
@@ -307,4 +322,5 @@ def load(
     model = open_model(os.fspath(folder), parts).to(chosen)
     predictor = Predictor(model, batch_size=batch_size, precision=precision, head_name=head_name)
     predictor._name = Path(folder).resolve().name
+    predictor._trained_on = (read_object(Path(folder, RUN_DESCRIPTION)).get("command") or {}).get("train") or ()
     return predictor

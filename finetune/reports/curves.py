@@ -47,7 +47,7 @@ def comparison_charts(runs: Sequence[RunRecord], names: Sequence[str]) -> list[C
 
     def of_evaluations(metric: str) -> Chart | None:
         found = ((colour, run, dev_series(run).get(metric)) for colour, run in enumerate(runs))
-        lines = [Line(names[i], series, i, False, True, run.saved_step) for i, run, series in found if series]
+        lines = [Line(names[i], series, i, False, True, run.dev_step) for i, run, series in found if series]
         return chart(f"Dev {metric}", lines, marks)
 
     metrics = dict.fromkeys([*(run.metric for run in runs if run.metric), "loss"])

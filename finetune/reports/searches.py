@@ -17,6 +17,15 @@ def options_text(options: Json) -> str:
     return " ".join(typed(name, value) for name, value in options.items()) or "the defaults"
 
 
+def space_text(space: Json) -> str:
+    def told(values: list | Json) -> str:
+        if isinstance(values, dict):
+            return f"from {values['low']:g} to {values['high']:g}"
+        return " or ".join(" ".join(map(str, each)) if isinstance(each, list) else str(each) for each in values)
+
+    return "; ".join(f"{flag(name)} {told(values)}" for name, values in space.items()) or "nothing, since all is given"
+
+
 def trial_rows(search: Search) -> list[tuple[str, str, str, str]]:
     """Each trial's number, score, ending and options, the best first."""
     order = sorted(
@@ -28,6 +37,6 @@ def trial_rows(search: Search) -> list[tuple[str, str, str, str]]:
         ),
     )
     return [
-        (f"{each['number']:3}", number(each["score"]), f"{each['ending']:20}", options_text(each["options"]))
+        (f"{each['number']:3}", number(each["score"]), f"{each['ending']:9}", options_text(each["options"]))
         for each in order
     ]

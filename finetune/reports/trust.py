@@ -29,11 +29,11 @@ def _note(calibration: Calibration, run: RunRecord) -> str:
 
 def _charts(calibration: Calibration) -> list[Chart]:
     reliability = [(score, right) for score, right in calibration["reliability"]]
-    least, thresholds = min(min(point) for point in reliability), calibration["thresholds"]
+    thresholds = calibration["thresholds"]
     measured = [(coverage, precision) for _, precision, coverage, _ in thresholds]
     floor = thresholds[-1][3]  # the surest few alone promise little, and would stretch the axis
     promised = [(coverage, promise) for _, _, coverage, promise in thresholds if promise >= floor]
     return [
-        chart_of_shares("Reliability", "score", {"share right": reliability, "ideal": [(least, least), (1, 1)]}),
+        chart_of_shares("Reliability", "score", {"share right": reliability, "ideal": [(0, 0), (1, 1)]}),
         chart_of_shares("Precision against coverage", "coverage", {"precision": measured, "promised": promised}),
     ]

@@ -1,12 +1,12 @@
 """A run that is made of other runs, each in a folder under its own: the folds, or the trials of a search."""
 
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from finetune.digest import digest
 from finetune.errors import FinetuneError, Paused
@@ -103,6 +103,8 @@ class Parent:
 
     def _follow(self, loop: Loop) -> None:
         self.loop, self._first_step = loop, loop.progress.step
+        if self.caller.on_start is not None:  # folds within a search
+            self.caller.on_start(loop)
 
     def _adopt(self, child: str) -> None:
         folder = self.store.folder
@@ -125,10 +127,10 @@ def parent_run(settings: RunSettings, splits: Splits, caller: Caller, files: Seq
                 raise FinetuneError(f"{path} was not written by a run, and would be replaced. Move it away.")
         if settings.overwrite or not before:
             store.begin(None, None, caller.command, children=[], course=course)
-        elif not settings.allow_changes and (changed := _first_change(before.get("course", {}), course)):
+        elif changed := _first_change(before.get("course", {}), course):
             raise FinetuneError(
                 f"This is not the run in {settings.output}: {changed} has changed, so what is finished would not "
-                "match the rest. Put that back, choose another --output, or pass --allow-changes."
+                "match the rest. Put that back, or start anew with another --output or with --overwrite."
             )
         else:
             runtime.on_main(lambda: store.folder.describe(command=caller.command, course=course))
@@ -146,7 +148,16 @@ def _course(command: Json, splits: Splits) -> Json:
     rows = digest({key: value for key, value in row.items() if key != "origin"} for each in sets for row in each)
     fixed = {flag(name): each for name, each in command.items() if name not in {*_FREE_TO_CHANGE, *_FILES, "search"}}
     space = (command.get("search") or {}).get("space")
-    return json.loads(json.dumps(fixed | {"the data": rows, "what is searched": space}))
+    return _without_folders(fixed | {"the data": rows, "what is searched": space})
+
+
+def _without_folders(value: Any) -> Any:
+    """A model or a plugin may lie elsewhere on another machine."""
+    if isinstance(value, dict):
+        return {name: _without_folders(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_folders, value))
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def _first_change(before: Json, now: Json) -> str | None:

@@ -45,8 +45,8 @@ def cross_validate(settings: RunSettings, splits: Splits, caller: Caller) -> Res
     folds = data.spec.reader.folds(data.training.rows, count, settings.seed)
     if (found := len(np.unique(folds))) < count:
         raise FinetuneError(
-            f"--folds {count} needs as many rows that share neither a text nor a group, and {data.training.name} has "
-            f"{found}. Give fewer folds, or more rows."
+            f"--folds {count}: the {len(folds)} rows of {data.training.name} fill only {found}, since rows with the "
+            "same text or group stay together. Give fewer folds."
         )
     _warn_of_idle_options(settings, data)
     if not (settings.continues and RunFolder(output).description()):

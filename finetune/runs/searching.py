@@ -3,16 +3,14 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
 from functools import partial
 
-from finetune.errors import FinetuneError, Paused
-from finetune.model.pretrained import read_config
+from finetune.digest import digest
+from finetune.errors import FinetuneError, Paused, brief
 from finetune.model.sequential import Model
-from finetune.model.upstream import pretrained_location
-from finetune.notices import logger, recording
+from finetune.notices import logger
 from finetune.reports import write_search_page
-from finetune.reports.searches import options_text, trial_rows
+from finetune.reports.searches import options_text, space_text, trial_rows
 from finetune.run_files import (
     COMPARISON,
     FOLDS,
@@ -24,33 +22,35 @@ from finetune.run_files import (
     SavedScores,
     Search,
     Trial,
+    has_finished,
     read_object,
     read_record,
 )
 from finetune.runs.children import Parent, parent_run
 from finetune.runs.folds import trained
 from finetune.runs.one_run import with_test_scores
-from finetune.runs.splits import Splits, read
-from finetune.runs.suggesting import Suggester, count_points, import_optuna, usual_space
+from finetune.runs.search_data import check_search, read_with
+from finetune.runs.splits import Splits
+from finetune.runs.suggesting import Suggester, count_points, usual_space
+from finetune.runs.trial_watch import TrialWatch
 from finetune.runtime.processes import choose_device
-from finetune.schema import Json, Result, Scores, State
+from finetune.schema import Json, Result, State
 from finetune.scores import format_scores, numbers_of
 from finetune.scoring.intervals import Resampled, verdict
-from finetune.settings.options import RunSettings, flag
-from finetune.settings.search_space import OF_THE_DATA
+from finetune.settings.options import RunSettings
 from finetune.settings.times import format_duration, parse_duration
 from finetune.storage import winners
+from finetune.tasks.codec import without
 from finetune.tracking.report_file import write_report
 from finetune.trainer.trainer import Caller
-from finetune.training.callbacks import Callback, Run
 from finetune.training.loop import Loop
 
-_USUAL_TRIALS, _RESAMPLES = 10, 50
+_USUAL_TRIALS = 10
 
 
 def search_for_best(settings: RunSettings, splits: Splits, caller: Caller) -> Result:
     assert settings.search is not None
-    _check(settings, splits, settings.search["space"])
+    check_search(settings, splits, settings.search["space"])
     with parent_run(settings, splits, caller, (SEARCH, COMPARISON, *OF_FOLDS)) as parent:
         search = _Search(parent, splits)
         try:
@@ -65,42 +65,6 @@ def search_for_best(settings: RunSettings, splits: Splits, caller: Caller) -> Re
         return result
 
 
-class TrialWatch(Callback):
-    """Ends a trial that cannot win, and keeps what the search needs to know of it."""
-
-    def __init__(self, is_hopeless: Callable[[list[list[float]]], bool], to_beat: float | None) -> None:
-        self._is_hopeless, self._to_beat = is_hopeless, to_beat
-        self.found: State = {"curve": [], "ending": "finished", "resampled": None}
-
-    def follow(self, loop: Loop) -> None:
-        self._loop = loop
-        assert loop.judge.scorer is not None
-        loop.judge.scorer.resample_at_least(_RESAMPLES)
-
-    def on_evaluation_end(self, run: Run, scores: Scores) -> None:
-        selection, scorer = self._loop.judge.selection, self._loop.judge.scorer
-        if selection.saved_step == run.step and scorer is not None:
-            self.found["resampled"] = scorer.resampled and scorer.resampled._asdict()
-        if not math.isfinite(score := selection.deciding_score(scores)):
-            return
-        self.found["curve"].append([run.progress, score])
-        if self._loop.progress.is_about_to_join:  # this is its final score, and only a winner needs the rest
-            if self._to_beat is not None and (score if selection.prefers_greater else -score) <= self._to_beat:
-                self._end(run, "stopped at its score")
-        elif run.step and not self._loop.is_finished() and self._is_hopeless(self.found["curve"]):
-            self._end(run, "pruned")
-
-    def state_dict(self) -> State:
-        return self.found
-
-    def load_state_dict(self, state: State) -> None:
-        self.found = state
-
-    def _end(self, run: Run, ending: str) -> None:
-        self.found["ending"] = ending
-        run.end_run()
-
-
 class _Search:
     def __init__(self, parent: Parent, splits: Splits) -> None:
         self._parent, self._splits, self._given = parent, splits, parent.settings.search or {}
@@ -109,15 +73,24 @@ class _Search:
         self._trials = self._told["trials"]
         self._spent_before, self._began = self._told["seconds"], parent.caller.launched_at or time.time()
         parent.runtime.on_main(self._tidy)
+        if self._told["space"]:
+            logger.info("Searching: %s.", space_text(self._told["space"]))
 
     def next_options(self) -> Json | None:
         if not self._trials:
             return {}
-        if len(self._trials) >= self._most_trials() or self._parent.runtime.on_main(self._seconds_left) <= 0:
-            return None
-        if (options := self._suggester().next_options(self._told["first"])) is None:
+        parent, options = self._parent, self._suggester().next_options(self._told["first"])
+        if parent.runtime.on_main(partial(has_finished, parent.path / f"trials/{len(self._trials) + 1}")):
+            return options  # a kill came before it was recorded, and its model may be the run's already
+        if options is None:
             logger.info("Every combination of the given values has been tried.")
-        return options
+        elif len(self._trials) >= self._most_trials():
+            logger.info("That was the last trial. For more, resume with a larger --trials.")
+        elif parent.runtime.on_main(self._seconds_left) <= 0:
+            logger.info("The time is used up. For more trials, resume with a larger --time-limit.")
+        else:
+            return options
+        return None
 
     def try_out(self, options: Json) -> bool:
         """False if the time ran out on it."""
@@ -141,14 +114,20 @@ class _Search:
         except Paused:
             if not self._trials or not self._is_out_of_time():
                 raise
-            logger.info("The time is up, so trial %d is left unfinished.", number)
+            logger.info("The time is up, so trial %d is dropped.", number)
             parent.runtime.on_main(partial(parent.remove, child))
-            self._spent_before += left
+            self._spent_before += max(self._seconds_left(), 0)  # so that a resume does not begin it again
             return False
-        except FinetuneError as error:
-            if not self._trials or isinstance(error.__cause__, OSError):  # a full disk is no fault of its options
+        except Exception as error:
+            if not self._trials or isinstance(error.__cause__ or error, OSError):  # such as a full disk
                 raise
-            logger.warning("Trial %d failed, and the search goes on: %s", number, error)
+            cause = str(error) if isinstance(error, FinetuneError) else brief(error)
+            if parent.runtime.processes > 1:  # the others may be waiting in a step
+                raise FinetuneError(
+                    f"Trial {number} failed: {cause} With several processes that ends the search. Resume it with "
+                    f"--processes 1, or with --trials {number - 1} to take the best so far."
+                ) from error
+            logger.warning("Trial %d failed, and the search goes on: %s", number, cause)
         self._told = parent.runtime.on_main(partial(self._record, trial, child))
         self._trials = self._told["trials"]
         parent.store.push()
@@ -176,11 +155,16 @@ class _Search:
         logger.info("The trials, by %s:\n%s\n%s", self._told["metric"], "\n".join(lines), self._told["verdict"])
         logger.info("%s holds the model of trial %d, and the page %s.", parent.path, best["number"], COMPARISON)
         result = Result(output=parent.path, **self._told["result"])
-        tested = read_record(parent.path / TEST_SCORES, SavedScores)
-        if parent.settings.test is None or tested.get("file") == parent.settings.test:
-            return dataclasses.replace(result, test_scores=numbers_of(tested.get("scores", {})))
+        if parent.settings.test is None:
+            return result
+        splits = self._splits_for(best["options"])
+        rows = digest(without(row, "origin") for data in splits.heads.values() for row in data.test or ())
+        if self._told.get("tested") == rows and (tested := read_record(parent.path / TEST_SCORES, SavedScores)):
+            return dataclasses.replace(result, test_scores=numbers_of(tested["scores"]))
         model = Model.load(parent.path).to(choose_device(parent.settings.device))
-        return with_test_scores(result, model, parent.settings, self._splits_for(best["options"]))
+        result = with_test_scores(result, model, parent.settings, splits)
+        self._save(tested=rows)
+        return result
 
     @property
     def _best(self) -> Trial:
@@ -207,7 +191,7 @@ class _Search:
         return Suggester(self._told["space"], self._trials, self._told["sign"], self._parent.settings.seed)
 
     def _splits_for(self, options: Json) -> Splits:
-        return _read_with(self._parent.settings, self._splits, options)
+        return read_with(self._parent.settings, self._splits, options)
 
     def _train(self, options: Json, watch: TrialWatch, stage: str, settings: RunSettings, caller: Caller) -> Result:
         on_start = caller.on_start
@@ -236,11 +220,13 @@ class _Search:
             raise FinetuneError(f"It gave no finite {metric}. Check the data, or choose another --metric.")
         if not self._trials:
             first = read_object(parent.path / child / REPORT_DATA).get("settings", {})
-            space = told["space"] or usual_space(first, self._given["given"])
+            if not (space := told["space"]):
+                logger.info("Searching: %s.", space_text(space := usual_space(first, self._given["given"])))
             told.update({"metric": metric, "sign": sign, "space": space, "first": {k: first.get(k) for k in space}})
         if found["ending"] == "finished" and (not self._trials or sign * (score - self._best["score"]) > 0):
             winners.promote(parent.path / child, parent.path)
             told.update({"best": trial["number"], "result": {k: v for k, v in vars(result).items() if k != "output"}})
+            told.pop("tested", None)
         shown = format_scores({name: value for name, value in numbers_of(scores).items() if name.startswith(metric)})
         best = "It is the best so far" if told["best"] == trial["number"] else f"Trial {told['best']} is still the best"
         logger.info("Trial %d, %s: %s. %s.", trial["number"], found["ending"], shown, best)
@@ -272,46 +258,17 @@ class _Search:
             key=lambda each: -sign * each["score"],
         )
         sentences = [f"The best is trial {best['number']}: {options_text(best['options'])}."]
+        is_unclear = False
         for other in {each["number"]: each for each in (*others[:1], self._trials[0]) if each is not best}.values():
             ours, theirs = (each["resampled"] and Resampled(**each["resampled"]) for each in (best, other))
             name = f"trial {other['number']}" + " (the defaults)" * (other["number"] == 1)
             if ours and theirs and (ours.groups, len(ours.without)) == (theirs.groups, len(theirs.without)):
-                sentences.append(verdict(f"Trial {best['number']}", name, metric, ours.lead_over(theirs, len(rivals))))
+                is_unclear |= not (lead := ours.lead_over(theirs, len(rivals))).is_clear
+                sentences.append(verdict(f"Trial {best['number']}", name, metric, lead))
             else:
                 sentences.append(f"Whether its lead over {name} is within noise cannot be told from this score.")
+        if not self._told["result"]["best_step"]:
+            sentences.insert(1, "Its model is the start, before any step: training did not improve on that.")
+        if is_unclear and not self._parent.settings.folds:
+            sentences.append("More dev rows, or --folds 5, can show a smaller difference.")
         return " ".join(sentences)
-
-
-def _check(settings: RunSettings, splits: Splits, space: Json) -> None:
-    """What would fail in a late trial fails now."""
-    import_optuna()
-    (data,) = splits.heads.values()
-    if not (data.dev or settings.folds):
-        raise FinetuneError("A search needs rows to score its trials on. Give --dev or --folds, or hold some out.")
-    for model in space.get("model", ()):
-        read_config(pretrained_location(model, verify=False))
-    for name in space.keys() & OF_THE_DATA:
-        others = (_read_with(settings, splits, {name: value}) for value in space[name])
-        if len({_scored_places(settings, each) for each in others}) > 1:
-            raise FinetuneError(
-                f"Each value of {flag(name)} would be scored on other rows. Give --dev, and no --folds."
-            )
-
-
-def _scored_places(settings: RunSettings, splits: Splits) -> tuple[str, ...]:
-    """In the training file."""
-    (data,) = splits.heads.values()
-    held = data.dev if data.is_held_out and isinstance(data.dev, list) else []
-    return tuple(row["origin"] for row in (data.training.rows if settings.folds else held))
-
-
-def _read_with(settings: RunSettings, splits: Splits, options: Json) -> Splits:
-    """The seed of the hold-out stays, whichever a trial has."""
-    if not (changes := {name: options[name] for name in OF_THE_DATA if name in options}):
-        return splits
-    with recording() as notices:
-        found = read(RunSettings.of(settings.part(RunSettings) | changes))
-    for notice in notices:
-        if notice.levelname == "WARNING":
-            logger.handle(notice)
-    return found

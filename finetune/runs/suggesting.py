@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,9 +51,10 @@ class Suggester:
 
     def next_options(self, first: Json) -> Json | None:
         """None when all have been tried. `first` has the values that the first trial chose for itself."""
-        tried = [with_lora_options({name: first.get(name) for name in self._space})]
+        used: Callable[[Json], Json] = with_lora_options if "lora" in self._space else dict
+        tried = [used({name: first.get(name) for name in self._space})]
         tried += [each["options"] for each in self._trials]
-        return next((each for each in map(with_lora_options, self._candidates()) if each not in tried), None)
+        return next((each for each in map(used, self._candidates()) if each not in tried), None)
 
     def is_hopeless(self, curve: Sequence[Sequence[float]]) -> bool:
         """`curve` has the share of the run and the score at each evaluation so far."""

@@ -22,20 +22,11 @@ _CAUTION = 1.0  # standard errors that a promised precision keeps below the meas
 _FAMILIAR_SHARE = 0.975
 
 
-def calibrated(chances: Answers, answers: Answers, rows: int) -> Calibration | None:
-    """The temperature suits the `chances`. None where there is too little to go by."""
-    from scipy.optimize import minimize_scalar
-
-    def loss(log_temperature: float) -> float:
-        scores, right = chances(math.exp(log_temperature))
-        scores = scores.clip(1e-12, 1 - 1e-12)
-        wanted = right * (right.sum() + 1) / (right.sum() + 2)  # Platt's: rows without a mistake prove no certainty
-        return -float(wanted @ np.log(scores) + (1 - wanted) @ np.log1p(-scores))
-
-    if rows < FEWEST_ROWS or len(first := chances(1)[0]) < FEWEST_ROWS or not np.isfinite(first).all():
+def calibrated(chances: Answers | None, answers: Answers, rows: int) -> Calibration | None:
+    """The temperature suits the `chances`, or is 1 without them. None where there is too little to go by."""
+    if rows < FEWEST_ROWS or len(first := (chances or answers)(1)[0]) < FEWEST_ROWS or not np.isfinite(first).all():
         return None
-    found = minimize_scalar(loss, bounds=(-_WIDEST_LOG, _WIDEST_LOG), method="bounded", options={"xatol": _LOG_STEP})
-    temperature = math.exp(_LOG_STEP * round(found.x / _LOG_STEP))
+    temperature = _temperature(chances) if chances else 1.0
     scores, right = answers(temperature)
     order = np.argsort(-scores, kind="stable")
     scores, right = scores[order], right[order]
@@ -59,8 +50,8 @@ def least_score(calibration: Calibration | None, precision: object) -> float:
     _, _, coverage, best = max(thresholds, key=lambda each: each[3], default=[0, 0, 0, 0])
     raise FinetuneError(
         f"{option}: the {calibration['rows']} held-out rows cannot support {precision:g}. The most is "
-        f"{math.floor(best * 1000) / 1000:g}, at a coverage of {coverage:.0%}. Ask for that or less, or train with "
-        "more rows or with --folds 5."
+        f"{math.floor(best * 1000) / 1000:g}, at a coverage of {coverage:.0%}. Ask for that or less. More rows, "
+        "--folds and mending wrong labels can raise it."
     )
 
 
@@ -88,6 +79,19 @@ def most_novelty(of_held_out: Sequence[float] | np.ndarray) -> float:
     ordered = np.sort(of_held_out)
     rank = math.ceil((len(ordered) + 1) * _FAMILIAR_SHARE)
     return float(ordered[rank - 1] if rank <= len(ordered) else ordered[-1] * (1 + 3 / len(ordered)))
+
+
+def _temperature(chances: Answers) -> float:
+    from scipy.optimize import minimize_scalar
+
+    def loss(log_temperature: float) -> float:
+        scores, right = chances(math.exp(log_temperature))
+        scores = scores.clip(1e-12, 1 - 1e-12)
+        wanted = right * (right.sum() + 1) / (right.sum() + 2)  # Platt's: rows without a mistake prove no certainty
+        return -float(wanted @ np.log(scores) + (1 - wanted) @ np.log1p(-scores))
+
+    found = minimize_scalar(loss, bounds=(-_WIDEST_LOG, _WIDEST_LOG), method="bounded", options={"xatol": _LOG_STEP})
+    return math.exp(_LOG_STEP * round(found.x / _LOG_STEP))
 
 
 def _thresholds(scores: np.ndarray, right: np.ndarray) -> list[list[float]]:

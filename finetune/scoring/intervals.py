@@ -15,7 +15,9 @@ from evaluators.base import is_greater_better
 from finetune.scores import interval_names
 
 _CONFIDENCE = 0.95
-_FEWEST_PARTS, _ROWS_TO_SCORE = 20, 200_000  # over all calls
+_FEWEST_PARTS, _ROWS_TO_SCORE = 20, 50_000  # over all calls
+_ROWS_TO_SCORE_ALONE = 100  # in a part
+_DOUBTED_GROUPS = 0.25
 _FROM_MINUS_ONE = re.compile(r"pearson|spearman|kendall|mcc|matthews|kappa|corr|r2")
 
 
@@ -58,7 +60,9 @@ class Resampled(NamedTuple):
         width = 1 - floor
         share, variance = (self.value - floor) / width, variance / width**2
         is_plain_share = parts == self.rows and not floor  # whose variance follows from its value
-        count = share * (1 - share) / variance if variance > 1e-20 and 0 < share < 1 else 0
+        # A few mistakes cannot show whether they come by the group, so a little of one is assumed.
+        doubt = _DOUBTED_GROUPS / self.groups * (self.groups < self.rows)
+        count = (share * (1 - share) + doubt) / (variance + doubt / self.groups) if variance > 1e-20 else 0
         count = count * (parts / (parts - 1) if is_plain_share else 1) or self.groups
         low, high = wilson(share, count, ndtri((1 + _CONFIDENCE) / 2) if is_plain_share else _reach(parts))
         return Interval(floor + width * float(low), floor + width * float(high))
@@ -69,10 +73,11 @@ class Resampled(NamedTuple):
     def lead_over(self, other: "Resampled", rivals: int = 2) -> Lead:
         """The difference on the same rows. Its interval allows for picking these two out of so many `rivals`."""
         variance = _variance(np.subtract(self.without, other.without))
-        if self._floor() is not None:  # or a lead of four rows to none would pass for certain
-            variance += self.groups**-2
+        if (floor := self._floor()) == 0:  # or a lead of four rows to none would pass for certain
+            variance += self.rows**-2
         lead, reach = self.value - other.value, _reach(len(self.without), rivals) * math.sqrt(variance)
-        return Lead(lead, lead - reach, lead + reach)
+        most = math.inf if floor is None or other._floor() is None else 1 - floor
+        return Lead(lead, max(lead - reach, -most), min(lead + reach, most))
 
     def _floor(self) -> int | None:
         """Of a score that ends at 1."""
@@ -85,20 +90,30 @@ class Parts(NamedTuple):
     groups: int
 
     @classmethod
-    def dealt(cls, rows: Sequence[object], count: int, most: int) -> "Parts":
+    def dealt(cls, rows: Sequence[object], count: int, most: int, alone: bool = False) -> "Parts":
         """`count` things into `most` parts at random. If they are the `rows`, those of a group stay together."""
         keys = map(_group_of, rows) if len(rows) == count else [None] * count
         numbers: dict[object, int] = {}
         groups = np.array([numbers.setdefault(key or place, len(numbers)) for place, key in enumerate(keys)], int)
-        most = min(most, max(_FEWEST_PARTS, _ROWS_TO_SCORE // max(count, 1)))
+        most = min(most, max(_FEWEST_PARTS, _ROWS_TO_SCORE // max(count, 1), count // _ROWS_TO_SCORE_ALONE * alone))
         return cls(np.random.RandomState(0).permutation(len(numbers))[groups] % most, len(numbers))
 
-    def resampled(self, name: str, value: float, score: Callable[[np.ndarray], float]) -> Resampled | None:
-        """`score` is given the places of the rows that stay. None where they are too few to say anything."""
+    def resampled(
+        self, name: str, value: float, score: Callable[[np.ndarray], float], alone: bool = False
+    ) -> Resampled | None:
+        """`score` is given the places of some rows. None where they are too few to say anything.
+
+        With `alone`, large parts are scored themselves, which tells as much for the cost of one call on all rows.
+        """
         if self.groups < 2 or not math.isfinite(value):
             return None
-        without = [score(np.flatnonzero(self.of_rows != part)) for part in range(self.of_rows.max() + 1)]
-        return Resampled(name, value, without, len(self.of_rows), self.groups) if np.isfinite(without).all() else None
+        sizes, rows, without = np.bincount(self.of_rows), len(self.of_rows), [math.nan]
+        if alone and rows >= _ROWS_TO_SCORE_ALONE * len(sizes):
+            own = np.array([score(np.flatnonzero(self.of_rows == part)) for part in range(len(sizes))])
+            without = (value + (own @ sizes / rows - own) * sizes / (rows - sizes)).tolist()
+        if not np.isfinite(without).all():
+            without = [score(np.flatnonzero(self.of_rows != part)) for part in range(len(sizes))]
+        return Resampled(name, value, without, rows, self.groups) if np.isfinite(without).all() else None
 
 
 def verdict(best: str, other: str, metric: str, lead: Lead) -> str:

@@ -20,7 +20,7 @@ from finetune.errors import FinetuneError, brief
 from finetune.model.fast.execution import evaluating
 from finetune.model.sequential import Model
 from finetune.model.upstream import fast_layers
-from finetune.notices import Notices, logger
+from finetune.notices import Notices, logger, recording
 from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import seed_all
 from finetune.schema import Pairs, Row, Scored, Scores, Shown, count_truncated
@@ -89,6 +89,7 @@ class _DevSet(NamedTuple):
     items: list[Any]
     holds_batches: bool
     rows: Sequence[Row] = ()  # before encoding
+    origins: Sequence[Row] = ()  # the row of each item, where groups need that
 
 
 class Inferred(NamedTuple):
@@ -121,7 +122,8 @@ class DevScorer(Scorer):
     takes_samples = False
     _least_resamples = 0
     scored: Scored | None = None  # the latest predictions of the first set, on the main process
-    inferred: Inferred | None = None  # what those were made of
+    inferred: Inferred | None = None  # what those were made of, if it `keeps_records`
+    keeps_records = False
     pick_examples: Callable[[Scored], Shown | None] | None = None
 
     def __init__(
@@ -150,12 +152,12 @@ class DevScorer(Scorer):
         self.sizes = [len(each.items) for each in self._sets.values() if not each.holds_batches]
 
     def score(self, should_stop: Callable[[], bool] = bool) -> Scores | None:
-        self.scored = self.resampled = None
+        self.scored = self.resampled = self.inferred = None
         return self._score_all(self._sets, should_stop, is_trial=False)
 
     def trial(self, batches: int, should_stop: Callable[[], bool] = bool) -> Scores | None:
         def part(dev_set: _DevSet) -> _DevSet:
-            items, holds_batches, _ = dev_set
+            items, holds_batches, *_ = dev_set
             wanted = batches * (1 if holds_batches else self._batch_size)
             # Spread over the whole set, which may be sorted by label.
             return _DevSet(items[:: max(1, len(items) // wanted)], holds_batches)
@@ -197,7 +199,14 @@ class DevScorer(Scorer):
         if not (items := self._batcher.varied(self._batcher.encode(rows))):
             raise FinetuneError("No dev row has anything to score. Check the rows and --max-length.")
         report_truncation(count_truncated(items), len(items), "evaluation")
-        return _DevSet(items, False, rows)
+        if (groups := Parts.dealt(rows, len(rows), 1).groups) == len(rows):
+            return _DevSet(items, False, rows)
+        effect = "and intervals count each as one" if groups > 1 else "so their scores get no interval"
+        logger.info("The %d rows to score are in %d group%s, %s.", len(rows), groups, "s" * (groups > 1), effect)
+        if len(items) == len(rows) or not any(map(self._is_by_loss, self._evaluators)):
+            return _DevSet(items, False, rows, rows)
+        with recording():  # a second time
+            return _DevSet(items, False, rows, [row for row in rows for _ in self._batcher.encode([row])])
 
     def _score_all(self, sets: Mapping[str, _DevSet], should_stop: Callable[[], bool], is_trial: bool) -> Scores | None:
         scores: Scores = {}
@@ -212,7 +221,7 @@ class DevScorer(Scorer):
         return scores
 
     def _infer(self, dev_set: _DevSet, should_stop: Callable[[], bool]) -> Inferred | None:
-        runtime, (items, holds_batches, rows) = self._runtime, dev_set
+        runtime, (items, holds_batches, rows, _) = self._runtime, dev_set
         (plan, parts), own = self._plan(dev_set), {}
         with evaluating(self._model), fast_layers(self._model), self._autocast():
             for number in range(runtime.rank, len(plan), runtime.processes):
@@ -243,12 +252,12 @@ class DevScorer(Scorer):
 
     def _plan(self, dev_set: _DevSet) -> tuple[list[list[int]], Parts]:
         """A loss is known by the batch. So where it decides, no batch spans two of the parts that give its interval."""
-        items, holds_batches, rows = dev_set
+        items, holds_batches, _, origins = dev_set
         size, keeps_order = 1 if holds_batches else self._batch_size, holds_batches or self._batcher.couples_examples
         if keeps_order or self._batcher.has_own_collator or not any(map(self._is_by_loss, self._evaluators)):
             plan = plan_batches(items, size, keeps_order)
             return plan, Parts.dealt((), len(plan), _PARTS_FOR_A_LOSS)
-        parts, plan = Parts.dealt(rows, len(items), _PARTS_FOR_A_LOSS), []
+        parts, plan = Parts.dealt(origins, len(items), _PARTS_FOR_A_LOSS), []
         for members in (np.flatnonzero(parts.of_rows == part) for part in np.unique(parts.of_rows)):
             plan += [members[batch].tolist() for batch in plan_batches([items[i] for i in members], size)]
         return plan, parts._replace(of_rows=parts.of_rows[[batch[0] for batch in plan]])
@@ -261,7 +270,8 @@ class DevScorer(Scorer):
         return infer(self._model, batch, self._batcher, self._runtime.device, decode, loss_only)
 
     def _look_at(self, *folds: Inferred) -> None:
-        self.inferred = inferred = Inferred.joined(folds)
+        inferred = Inferred.joined(folds)
+        self.inferred = inferred if self.keeps_records else None
         if "decoded" not in self._decodes or not inferred.records:
             return
         decoded = self._pairs(inferred, "decoded")
@@ -333,7 +343,9 @@ def resample(
     def score(places: np.ndarray) -> float:
         return as_number(_evaluated(evaluator, [pairs[place] for place in places.tolist()]).get(name, math.nan))
 
-    return Parts.dealt(rows, len(pairs), times).resampled(name, value, score) if times > 1 else None
+    # A mean over classes needs the rare ones in every part, and a user's score may need anything.
+    alone = "macro" not in name and type(evaluator).__module__.startswith("evaluators.") and resamples_of(evaluator) > 0
+    return Parts.dealt(rows, len(pairs), times, alone).resampled(name, value, score, alone) if times > 1 else None
 
 
 def with_interval(scores: Scores, resampled: Resampled | None) -> Scores:

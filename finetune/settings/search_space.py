@@ -19,7 +19,7 @@ from finetune.settings.options import (
 OF_THE_DATA = ("train", "unlabelled", "text_column")
 """Those that may vary although the files must then be read again."""
 
-_MAY_VARY = {
+MAY_VARY = {
     *COURSE_SETTINGS,
     *AdaptingSettings().part(AdaptingSettings),
     *TaskSettings().part(TaskSettings),
@@ -28,7 +28,7 @@ _MAY_VARY = {
     *("batch_size", "accumulation_steps", "accumulation_by_epoch"),
 } - {"metric", "greater_is_better"}
 _WITHOUT_A_DEFAULT = ("model", "train", "text_column")
-_RANGE = re.compile(r"(.+?)(?:\.\.|:)(.+)")
+_RANGE = re.compile(r"(.+?)(?:\.{2,3}|:)(.+)")
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -41,7 +41,7 @@ def search_settings(options: Json) -> RunSettings:
         values = _values(name, options.pop(name), value_type(hints[name]))
         if isinstance(values, list) and len(values) == 1:
             options[name] = values[0]
-        elif name not in _MAY_VARY:
+        elif name not in MAY_VARY:
             raise FinetuneError(
                 f"{flag(name)} cannot be searched: it has no part in what is learnt, or changes how all trials are "
                 "scored. Give it one value."

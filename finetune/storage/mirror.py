@@ -192,8 +192,10 @@ class Mirror:
 
     def _difference(self, folder: Path, remote: dict[str, bytes]) -> str | None:
         readable = [name for name, manifest in remote.items() if sealed.manifest_in(manifest)]
-        if not readable:
-            return None
+        if not readable:  # folds and searches go on without checkpoints of their own
+            both = (self._store.read(RUN_DESCRIPTION), read_bytes(folder / RUN_DESCRIPTION))
+            remote_size, own_size = (_extent(parsed(each, Description)) for each in both)
+            return "the mirror has later folds or trials" if 0 < own_size < remote_size else None
         theirs, local = readable[-1], _local_manifests(folder, "checkpoints")
         if not local:
             best = _pointed_at(read_bytes(folder / BEST_POINTER))
@@ -283,6 +285,11 @@ class Mirror:
 def child_url(url: str, child: str) -> str:
     """The mirror of a fold or a trial."""
     return f"{url.rstrip('/')}/{child}"
+
+
+def _extent(description: Description) -> int:
+    """It only grows, for a run that is made of several."""
+    return 1 + len(description["children"]) + len(description.get("files", ())) if "children" in description else 0
 
 
 def _fault_in(content: bytes) -> str | None:

@@ -72,7 +72,12 @@ class Export(ABC):
 
     def layers(self) -> Layers:
         layers = layers_of(self.model)
-        return layers._replace(output={name: each / self.temperature for name, each in layers.output.items()})
+        weight, bias = layers.output["weight"] / self.temperature, self.calibrated(layers.output["bias"])
+        return layers._replace(output={"weight": weight, "bias": bias})
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        pivot = self.model.metadata["calibration"].get("pivot", 0) if self.temperature != 1 else 0
+        return logits / self.temperature + pivot * (1 - 1 / self.temperature)
 
     @cached_property
     def network(self) -> Network:

@@ -275,9 +275,8 @@ class Trainer:
             return self._caller.make_scorer(run, runtime, batch_size)
         if self._dev_data is None:
             return None
-        return self._scorer_of(
-            self._dev_data, run, Conditions(runtime, batch_size, precision.autocast, calibrates=True)
-        )
+        conditions = Conditions(runtime, batch_size, precision.autocast, calibrates=not self._caller.folds)
+        return self._scorer_of(self._dev_data, run, conditions)
 
     def _scorer_of(self, data: object, run: Run, conditions: Conditions) -> Scorer:
         if self._step is not None and self._scores_by_step and isinstance(self._heads, OneHead):

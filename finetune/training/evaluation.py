@@ -203,10 +203,10 @@ class Judge:
     @contextmanager
     def _calibrated(self, is_scored: bool) -> Iterator[None]:
         step, has_joined = self.progress.step if is_scored else None, self.progress.has_joined
-        earlier = self._saved_calibrations() if is_scored or has_joined else {}
+        earlier = self._saved_calibrations() if is_scored or has_joined or self._is_spoilt else {}
 
         def seen(name: str) -> list[Example]:
-            return [each for each in self.source.sample(has_joined) if each.get(HEAD_NAME, "") == name]
+            return [each for each in self.source.sample(has_joined or not is_scored) if each.get(HEAD_NAME, "") == name]
 
         with self.precision.autocast():
             found = {

@@ -137,13 +137,19 @@ def test_scores_are_the_heads_logits_over_a_temperature_that_suits_the_dev_rows(
         logits = model(model.upstream.collate(model.upstream.encode([{"text": row["text"]} for row in rows])))[
             1
         ].numpy()
-    to_chances = expit if task == "multilabel" else lambda values: softmax(values, axis=1)
+
+    def chances_at(temperature):
+        if task == "classification":
+            return softmax(logits / temperature, axis=1)
+        pivot = model.head.threshold.logit().item()
+        return expit((logits - pivot) / temperature + pivot)
+
     found = [list(each["probabilities"].values()) for each in predictor.predict(rows, probabilities=True)]
-    np.testing.assert_allclose(found, to_chances(logits / temperature), atol=1e-5)
+    np.testing.assert_allclose(found, chances_at(temperature), atol=1e-5)
 
     truth = np.array([[is_right(label, row) for label in model.head.labels] for row in rows])
     chosen = np.ones_like(truth) if task == "multilabel" else logits == logits.max(1, keepdims=True)
-    losses = [log_loss(truth[chosen], to_chances(logits / (temperature * by))[chosen]) for by in (0.8, 1, 1.25)]
+    losses = [log_loss(truth[chosen], chances_at(temperature * by)[chosen]) for by in (0.8, 1, 1.25)]
     assert np.argmin(losses) == 1
 
 
@@ -151,7 +157,8 @@ def test_scores_are_the_heads_logits_over_a_temperature_that_suits_the_dev_rows(
 def test_evaluate_counts_the_answers_that_predict_gives(task, runs):
     rows, model = rows_of(task, 90, 1), finetune.load(runs(task))
     promised = [each[3] for each in calibration_of(runs(task))["thresholds"]]
-    assert (precision := max(promised)) > promised[-1]
+    precision = max(promised)
+    assert precision > promised[-1]
     sure, every = model.predict(rows, min_precision=precision), model.predict(rows)
     given = [is_right(answer, row) for record, row in zip(sure, rows, strict=True) for answer in answers_in(record)]
     scores = model.evaluate(rows, min_precision=precision)
@@ -248,3 +255,10 @@ def test_the_report_shows_both_curves_and_the_confidence_that_predict_gives(runs
     (shown,) = json.loads((runs("classification") / "finetune_report.json").read_text())["models"].values()
     first = shown["examples"][0]["items"][0]
     assert first["measure"] == pytest.approx(finetune.load(runs("classification")).predict(first["texts"])[0]["score"])
+
+
+def test_a_head_with_other_last_layers_is_calibrated_too(tmp_path):
+    model, rows = tiny.classifier(), tiny.rows(30)
+    model.head.classifier = torch.nn.Sequential(torch.nn.Linear(tiny.HIDDEN, 4), torch.nn.Linear(4, 3))
+    finetune.Trainer(model, rows, rows, output=tmp_path, max_steps=1).fit()
+    assert "novelty" in finetune.Predictor(model).predict(["the cat"], min_precision=0.01)[0]

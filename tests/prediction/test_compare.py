@@ -52,7 +52,7 @@ def test_the_better_model_comes_first_with_a_paired_interval_and_the_rows_that_d
 
 def test_a_run_its_export_and_a_transformers_model_in_one_command(tmp_path, capsys):
     finetune.export("good", tmp_path / "export")
-    names = dict(enumerate(tiny.LABELS))
+    names = dict(enumerate(map(str.upper, tiny.LABELS)))
     stock = tiny.transformer(kind=transformers.AutoModelForSequenceClassification, id2label=names)
     stock.save_pretrained(tmp_path / "stock")
     tiny.tokenizer().save_pretrained(tmp_path / "stock")
@@ -63,7 +63,9 @@ def test_a_run_its_export_and_a_transformers_model_in_one_command(tmp_path, caps
     assert (same["difference"], same["is_clear"], other["is_clear"]) == (0, False, True)
     assert main(command) == 0
     shown = capsys.readouterr().out
-    assert "cannot be told apart" in shown and "good is better than" in shown and "test.csv, line" in shown
+    theirs = np.char.lower(labels_by(tmp_path / "stock"))
+    assert f"differ on {sum(theirs != labels_by('good'))} rows" in shown
+    assert "predict the same for all 60 rows" in shown and "good is better than" in shown and "test.csv, line" in shown
 
 
 def test_any_score_and_any_evaluator_may_decide():
@@ -103,3 +105,12 @@ def test_other_tasks_compare_too_but_not_with_each_other(task, tmp_path):
 def test_what_cannot_be_compared_is_one_error(arguments, message, capsys):
     assert main(["compare", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_one_models_groups_count_for_all_and_its_training_file_is_warned_of(tmp_path, bert_folder, caplog):
+    file = tiny.write_csv(tmp_path / "rows.csv", [row | {"user": n // 5} for n, row in enumerate(tiny.rows(30))])
+    run = finetune.train(
+        model=bert_folder, train=file, group_column="user", max_steps=1, output=tmp_path / "run"
+    ).output
+    assert finetune.compare("good", run, data=file) == finetune.compare("good", run, data=file, group_column="user")
+    assert f"The model was trained on {file}" in caplog.text

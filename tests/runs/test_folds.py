@@ -163,7 +163,7 @@ def test_it_goes_on_only_as_it_began_and_is_replaced_whole(options, tmp_path):
         ({"folds": None}, "with --folds 3"),
     ]:
         with pytest.raises(finetune.FinetuneError, match=message):
-            start(resume=True, **change)
+            start(resume=True, allow_changes=True, **change)
     (tmp_path / "run/folds/1/notes.txt").write_text("mine")
     start(overwrite=True, folds=None, max_steps=1)
     assert [path.name for path in (tmp_path / "run/folds").rglob("*")] == ["1", "notes.txt"]
@@ -176,7 +176,7 @@ def test_it_goes_on_only_as_it_began_and_is_replaced_whole(options, tmp_path):
     ("change", "message"),
     [
         ({"folds": 1}, "at least 2"),
-        ({"folds": 100}, "share neither a text nor a group"),
+        ({"folds": 100}, "since rows with the same text or group"),
         ({"dev_fraction": 0.1}, "takes no --dev-fraction"),
         ({"metric": "f2"}, "no number named 'f2'"),
     ],

@@ -52,7 +52,7 @@ def settings_of(line):
 
 def test_lists_and_ranges_are_read_as_people_type_them():
     settings = settings_of(
-        "--model a,b --train x.csv y.csv --lr 1e-5..1e-3 --epochs 2:4 --batch-size 8 16,32 --lora true false "
+        "--model a,b --train x.csv y.csv --lr 1e-5...1e-3 --epochs 2:4 --batch-size 8 16,32 --lora true false "
         "--lora-targets q v --lora-targets q --pooling mean,first --no-shuffle --fresh-head --time-limit 1:00:00"
     )
     assert settings.search["space"] == {
@@ -76,7 +76,6 @@ def test_lists_and_ranges_are_read_as_people_type_them():
         ("--epochs 1.5 2", "whole numbers"),
         ("--warmup-ratio 0.1 3", "at most 1"),
         ("--pooling mean middle", "one of mean"),
-        ("--dev a.csv --dev b.csv", "--dev cannot be searched"),
         ("--lora-rank 4 8", "no effect without --lora"),
         ("--trials 0", "from 1"),
     ],
@@ -137,9 +136,12 @@ def test_it_moves_between_machines_by_its_mirror_and_takes_more_trials(whole, op
 
     assert step_by_step(start)[1] > 6
     assert len(list((tmp_path / "mirror").rglob("0_Upstream"))) == 1
+    shutil.copytree(tmp_path / "run", tmp_path / "outdated")
     assert finetune.resume(tmp_path / "run", trials=3).scores == whole.scores
     assert told_by(tmp_path / "run")["trials"] == told_by(whole.output)["trials"]
     assert_same_model(tmp_path / "run", whole.output)
+    with pytest.raises(finetune.FinetuneError, match="the mirror has later folds or trials"):
+        finetune.resume(tmp_path / "outdated")
 
 
 def test_a_poor_trial_is_pruned_and_a_failed_one_does_not_end_the_search(options, tmp_path, capsys):
@@ -147,7 +149,7 @@ def test_a_poor_trial_is_pruned_and_a_failed_one_does_not_end_the_search(options
         calls.append(None)
         trial = len(list(tmp_path.glob("trials/*")))
         if trial == 4:
-            raise finetune.FinetuneError("It broke.")
+            raise ValueError("It broke.")
         return {"quality": {1: 0.8, 2: 0.9}.get(trial, 0.1)}
 
     calls = []
@@ -156,7 +158,7 @@ def test_a_poor_trial_is_pruned_and_a_failed_one_does_not_end_the_search(options
     assert [each["ending"] for each in told_by(tmp_path)["trials"]] == ["finished", "finished", "pruned", "failed"]
     assert (
         result.scores["quality"] == 0.9
-        and "Trial 4 failed, and the search goes on: It broke." in capsys.readouterr().err
+        and "Trial 4 failed, and the search goes on: ValueError: It broke." in capsys.readouterr().err
     )
     assert tiny.metrics(tmp_path / "trials/3")[-1]["step"] < tiny.metrics(tmp_path / "trials/2")[-1]["step"]
 
@@ -168,16 +170,24 @@ def test_with_no_list_it_searches_around_the_defaults_and_only_a_leader_learns_t
     assert told["space"]["lr"]["low"] < told["first"]["lr"] < told["space"]["lr"]["high"]
     for number, trial in enumerate(told["trials"][1:], 1):
         leads = trial["score"] > max(each["score"] for each in told["trials"][:number])
-        assert trial["ending"] == ("finished" if leads else "stopped at its score")
+        assert trial["ending"] == ("finished" if leads else "outscored")
     assert "scored_step" in json.loads((tmp_path / "scores.json").read_text())
 
 
-def test_the_time_limit_ends_the_search_with_its_best_model(options, tmp_path, monkeypatch):
-    now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + 3600 * (tmp_path / "trials/2/metrics.jsonl").exists())
+@pytest.mark.parametrize("folds", [None, 2])
+def test_the_time_limit_ends_the_search_with_its_best_model(folds, options, tmp_path, monkeypatch):
+    now, options = time.time, options | {"folds": folds, "epochs": 1}
+    begun = []
+
+    def clock():
+        begun.extend(() if begun else tmp_path.glob("trials/2/**/metrics.jsonl"))
+        return now() + 3600 * bool(begun)
+
+    monkeypatch.setattr(time, "time", clock)
     result = finetune.search(output=tmp_path, lr="8e-3..3e-2", time_limit="30m", **options)
     assert [path.name for path in (tmp_path / "trials").iterdir()] == ["1"]
     assert finetune.resume(tmp_path).scores == result.scores and len(told_by(tmp_path)["trials"]) == 1
+    assert 3600 < told_by(tmp_path)["seconds"] < 4000
 
 
 def test_models_and_folds_and_adapters_on_two_processes(options, tmp_path):
@@ -217,6 +227,8 @@ def test_later_suggestions_follow_the_scores():
 def test_what_would_fail_later_fails_before_any_trial(options, tmp_path, monkeypatch, capsys):
     start = partial(finetune.search, output=tmp_path / "run", model=options["model"], train=options["train"])
     for change, message in [
+        ({"metric": ["accuracy", "mcc"]}, "--metric cannot be searched"),
+        ({"seed": [0, 1], "folds": 2}, "would deal other folds"),
         ({"dev_fraction": 0}, "needs rows to score"),
         ({"model": [options["model"], tmp_path / "absent"]}, "absent"),
         ({"train": [[options["train"]], [options["dev"]]]}, "scored on other rows"),
@@ -226,3 +238,15 @@ def test_what_would_fail_later_fails_before_any_trial(options, tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert main(["search", *flags(options), "--output", str(tmp_path / "run")]) == 1
     assert "pip install" in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_an_adapters_options_are_searched_when_lora_is_always_on():
+    space = settings_of("--lora --lora-rank 2 4").search["space"]
+    assert Suggester(space, [], 1, 0).next_options({"lora_rank": 2}) == {"lora_rank": 4}
+
+
+def test_overwriting_spares_every_model_of_the_list(whole, options, tmp_path):
+    mine = shutil.copytree(whole.output, tmp_path / "mine")
+    with pytest.raises(finetune.FinetuneError, match="would delete --model"):
+        finetune.search(output=mine, overwrite=True, **options | {"model": [options["model"], mine]})
+    assert_same_model(mine, whole.output)

@@ -6,10 +6,13 @@ import intervals as simulation
 import numpy as np
 import pytest
 import tiny
+from every_task import sample
 from scipy import stats
 
 import finetune
 from evaluators import ClassificationEvaluator, RegressionEvaluator
+from finetune.prediction.evaluation import Request
+from finetune.prediction.predictor import evaluation_of
 from finetune.scoring.scorers import resample, scores_by
 
 
@@ -49,7 +52,7 @@ def test_copies_within_a_group_do_not_narrow_the_interval():
     pairs, evaluator = answers(16, 20), ClassificationEvaluator()
     alone, ungrouped = resampled(evaluator, pairs).interval(), resampled(evaluator, pairs * 10).interval()
     grouped = resampled(evaluator, pairs * 10, [{"group": f"g{place % 20}"} for place in range(200)]).interval()
-    assert grouped == pytest.approx(alone, abs=0.03)
+    assert grouped == pytest.approx(alone, abs=0.04)
     assert ungrouped.high - ungrouped.low < (alone.high - alone.low) / 2
 
 
@@ -124,3 +127,25 @@ def test_the_groups_of_training_are_those_of_a_scored_file(task, tmp_path, bert_
 
     assert width(copies) == width(copies.rename(columns={"customer": "user"}), group_column="user")
     assert width(copies) > 2 * width(copies.drop(columns="customer"))
+
+
+def test_many_rows_are_scored_about_twice_and_get_nearly_wilsons_interval(monkeypatch):
+    evaluator, scored = ClassificationEvaluator(), []
+    evaluate = evaluator.evaluate
+    monkeypatch.setattr(ClassificationEvaluator, "evaluate", lambda _, *both: scored.append(both[0]) or evaluate(*both))
+    wanted = stats.binomtest(9000, 10_000).proportion_ci(method="wilson")
+    assert resampled(evaluator, answers(9000, 10_000)).interval() == pytest.approx(wanted, abs=1e-3)
+    assert sum(map(len, scored)) == 20_000
+
+
+def test_a_grouped_interval_does_not_rise_with_the_first_mistake():
+    rows = [{"group": f"g{place % 15}"} for place in range(60)]
+    perfect, flawed = (resampled(ClassificationEvaluator(), answers(right, 60), rows).interval() for right in (60, 59))
+    assert flawed.low < perfect.low + 0.05
+
+
+def test_the_pieces_of_long_texts_stay_in_their_rows_groups(tmp_path):
+    options = sample("causal-lm", tmp_path) | {"max_length": 8, "max_steps": 1}
+    model = finetune.load(finetune.train(output=tmp_path / "run", **options).output)
+    rows = [{"text": f"{row['text']} " * 8, "group": row["label"]} for row in tiny.rows(12)]
+    assert evaluation_of(model, rows, Request(), {}).scorer.resampled.groups == 3

@@ -147,7 +147,7 @@ def test_perplexity_is_weighted_by_token_and_no_logits_are_kept(monkeypatch):
     kept = []
     monkeypatch.setattr(Runtime, "gather", lambda self, own: kept.append(own) or [own])
     scores = finetune.Predictor(model, batch_size=4).evaluate(rows)
-    assert list(scores) == ["perplexity", "loss"]
+    assert list(scores) == ["perplexity", "perplexity_ci95_low", "perplexity_ci95_high", "loss"]
     assert scores["perplexity"] == pytest.approx(math.exp(total / count), rel=1e-4)
     assert kept and len(pickle.dumps(kept)) < 1000
 

@@ -126,8 +126,8 @@ def test_the_commands_learn(sample, tmp_path, capsys):
     assert "Task: seq2seq" in capsys.readouterr().err
     assert main(["evaluate", run, path, "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
-    assert list(scores) == ["rouge_l", "bleu", "chrf", "loss"]
-    assert list(scores.values())[:3] == pytest.approx([1, 1, 1])
+    assert list(scores) == ["rouge_l", "rouge_l_ci95_low", "rouge_l_ci95_high", "bleu", "chrf", "loss"]
+    assert [scores[name] for name in ("rouge_l", "bleu", "chrf")] == pytest.approx([1, 1, 1])
     (tmp_path / "new.txt").write_text("\n".join(targets))
     assert main(["predict", run, str(tmp_path / "new.txt")]) == 0
     assert [json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()] == list(targets.values())

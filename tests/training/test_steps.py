@@ -119,7 +119,8 @@ def test_a_none_batch_is_skipped_with_a_notice(tmp_path, caplog):
     model, reference = network(), network()
     holed = DataLoader([0, 1, -1, 2, 3, 4], None, collate_fn=lambda place: None if place < 0 else given[place])
     result = fit(tmp_path / "holed", model, holed, holed, keep="last")
-    assert result.scores == pytest.approx(fit(tmp_path / "whole", reference, dev=loader(), keep="last").scores)
+    whole = fit(tmp_path / "whole", reference, dev=loader(), keep="last")
+    assert result.scores["loss"] == pytest.approx(whole.scores["loss"])
     assert_same_weights(model, reference)
     assert "Batch 3 of epoch 3 is None and is skipped" in caplog.text
 

@@ -1,5 +1,6 @@
 """Sets of labels to vectors, and logits to the labels that pass a threshold."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
@@ -8,8 +9,8 @@ import numpy as np
 from evaluators import Evaluator
 from evaluators.multilabel import MultilabelEvaluator, best_threshold
 from finetune.errors import FinetuneError
-from finetune.schema import Example, Pairs, Record, Row, Scored, Shown
-from finetune.scoring.calibration import Answers
+from finetune.schema import Calibration, Example, Pairs, Record, Row, Scored, Shown
+from finetune.scoring.calibration import Answers, calibrated
 from finetune.tasks.codec import Arrays, CalibratedCodec
 from finetune.tasks.shared.mistakes import worst
 from finetune.tasks.shared.pooled.codec import UNKNOWN_LABEL_REMEDY, PooledCodec, ranked_details, unknown_labels
@@ -37,7 +38,7 @@ class MultilabelCodec(CalibratedCodec, PooledCodec):
     def decode(self, outputs: Arrays, examples: Sequence[Row] = (), **options: int) -> list[Record]:
         labels, records = self.head["labels"], []
         for logits in outputs:
-            ranked, details = ranked_details(labels, _sigmoid(logits / self.temperature).tolist(), **options)
+            ranked, details = ranked_details(labels, self._probabilities(logits).tolist(), **options)
             passing = set(self._names(self._passes(logits)))
             chosen = {label: score for label, score in ranked if label in passing}
             records.append({"labels": list(chosen), "scores": list(chosen.values()), **details})
@@ -59,15 +60,27 @@ class MultilabelCodec(CalibratedCodec, PooledCodec):
 
     def confidence(self, decoded: Record, finished: Record) -> float:
         """Of the least sure label's being there, or not."""
-        chances = _sigmoid(decoded / self.temperature).astype(np.float64)
+        chances = self._probabilities(decoded).astype(np.float64)
         return float(np.where(self._passes(decoded), chances, 1 - chances).min())
+
+    @property
+    def pivot(self) -> float:
+        """The logit that the temperature leaves as it is. It is the threshold's, so that no label changes."""
+        if "calibration" in self.saved:
+            return self.saved["calibration"]["pivot"]
+        return math.log(threshold / (1 - threshold)) if 0 < (threshold := self.head["threshold"]) < 1 else 0.0
+
+    def calibration_from(self, scored: Scored) -> Calibration | None:
+        chances = self.chances(scored.decoded) if self.head.get("bias", True) else None  # an export's pivot needs one
+        found = calibrated(chances, self.answers(scored.decoded), len(scored.finished))
+        return found and found | {"pivot": self.pivot}
 
     def answers(self, pairs: Pairs) -> Answers:
         logits, truth = _stacked(pairs)
-        return _at_temperatures(logits[self._passes(logits)], truth[self._passes(logits)])
+        return self._at_temperatures(logits[self._passes(logits)], truth[self._passes(logits)])
 
     def chances(self, pairs: Pairs) -> Answers:
-        return _at_temperatures(*(each.ravel() for each in _stacked(pairs)))
+        return self._at_temperatures(*(each.ravel() for each in _stacked(pairs)))
 
     def answer_counts(self, pairs: Pairs) -> Sequence[int]:
         return self._passes(_stacked(pairs)[0]).sum(1).tolist()
@@ -82,7 +95,7 @@ class MultilabelCodec(CalibratedCodec, PooledCodec):
 
     def doubts(self, scored: Scored) -> list[float]:
         logits, truth = _stacked(scored.decoded)
-        return np.abs(_sigmoid(logits / self.temperature) - truth).max(1).tolist()
+        return np.abs(self._probabilities(logits) - truth).max(1).tolist()
 
     def evaluator(self) -> Evaluator:
         return MultilabelEvaluator()
@@ -92,12 +105,18 @@ class MultilabelCodec(CalibratedCodec, PooledCodec):
         wrong = {}
         for place, (logits, (truth, _)) in enumerate(scored.decoded):
             if (missed := self._passes(logits) != truth).any():
-                wrong[place] = float(np.abs(_sigmoid(logits / self.temperature) - truth)[missed].max())
+                wrong[place] = float(np.abs(self._probabilities(logits) - truth)[missed].max())
         return worst("mistakes", wrong, self, scored)
 
     def _passes(self, logits: np.ndarray) -> np.ndarray:
-        """The threshold is on the head's own probabilities, so that no temperature changes a label."""
-        return _sigmoid(logits).astype(np.float64) >= self.head["threshold"]
+        return self._probabilities(logits).astype(np.float64) >= self.head["threshold"]
+
+    def _probabilities(self, logits: np.ndarray, temperature: float | None = None) -> np.ndarray:
+        temperature = temperature or self.temperature
+        return _sigmoid(logits.astype(np.float64) / temperature + self.pivot * (1 - 1 / temperature))
+
+    def _at_temperatures(self, logits: np.ndarray, truth: np.ndarray) -> Answers:
+        return lambda temperature: (self._probabilities(logits, temperature).astype(np.float64), truth)
 
     def _names(self, flags: np.ndarray) -> list[Label]:
         labels = self.head["labels"]
@@ -106,10 +125,6 @@ class MultilabelCodec(CalibratedCodec, PooledCodec):
 
 def _stacked(pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([logits for logits, _ in pairs]), np.stack([truth for _, (truth, _) in pairs])
-
-
-def _at_temperatures(logits: np.ndarray, truth: np.ndarray) -> Answers:
-    return lambda temperature: (_sigmoid(logits / temperature).astype(np.float64), truth)
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -19,19 +19,14 @@ from heads.multilabel import MultilabelHead
 class MultilabelExport(PooledExport):
     result = '[each["label"] for each in scores if each["score"] >= model.config.decoding["threshold"]]'
 
-    @property
-    def _threshold(self) -> float:
-        threshold = self.head.threshold
-        return (threshold if self.temperature == 1 else (threshold.logit() / self.temperature).sigmoid()).item()
-
     def settings(self) -> Json:
-        decoding = {"threshold": self._threshold}
+        decoding = {"threshold": self.head.threshold.item()}
         return label_settings(self.labels()) | {"problem_type": "multi_label_classification", "decoding": decoding}
 
     def notes(self) -> list[str]:
         return [
             *super().notes(),
-            f"A label applies from a probability of {self._threshold:.4g}, which is "
+            f"A label applies from a probability of {self.head.threshold.item():.4g}, which is "
             '`config.decoding["threshold"]`. A pipeline gives the probabilities and does not apply it.',
         ]
 

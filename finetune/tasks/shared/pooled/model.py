@@ -30,6 +30,7 @@ from finetune.tasks.shared.pooled.codec import PooledCodec
 from finetune.tasks.shared.pooled.fitting import inputs_of
 from finetune.tasks.shared.pooled.linear import Fitter, Layer
 
+_OF_THE_OUTPUT = ("forward", "logits")
 _FOR_A_CENTRE, _FOR_ALL_CENTRES = 10, 100  # examples; the second where there are few classes
 _USAGE = """\
 from transformers import pipeline
@@ -115,7 +116,10 @@ class PooledTask(FileTask):
             yield
 
     def centres(self, seen: Callable[[], list[Example]]) -> str | None:
-        if self.codec.tokenizing is None or type(self.model.head).forward is not vars(self.head_class)["forward"]:
+        changed = (
+            getattr(type(self.model.head), name) is not getattr(self.head_class, name) for name in _OF_THE_OUTPUT
+        )
+        if self.codec.tokenizing is None or any(changed) or len(self.model) != 2:
             return None
         examples = seen()
         classes, counts, chosen = list(map(self.codec.classes_of, examples)), Counter[int](), []
@@ -133,7 +137,7 @@ class PooledTask(FileTask):
 
     def _vectors_of(self, examples: Sequence[Example]) -> np.ndarray:
         model, batcher = self.model, self.batcher()
-        plan, device = plan_batches(examples, self.rules().batch_size), model.head.classifier.weight.device
+        plan, device = plan_batches(examples, self.rules().batch_size), next(model.parameters()).device
         with evaluating(model), fast_layers(model), inputs_of(model.head.classifier) as inputs:
             batches = (batcher.collate([without(examples[i], "label", "labels") for i in each]) for each in plan)
             found = [infer(model, each, batcher, device, lambda *_: _as_array(inputs.pop()))[1] for each in batches]
@@ -208,7 +212,7 @@ class PooledExport(Export):
         return [f"Pass `truncation=True`, to cut at {limit} tokens as in training."]
 
     def ours(self) -> Outputs:
-        output = self.output_for(self.codec.encode_inputs(self._inputs)) / self.temperature
+        output = self.calibrated(self.output_for(self.codec.encode_inputs(self._inputs)))
         return {"logits": self.comparable(output.reshape(len(self._inputs), -1)), "labels": self.settings()["id2label"]}
 
     def theirs(self, loaded: Loaded) -> Outputs:
