@@ -18,6 +18,7 @@ from finetune.data.sources import read_all, report_truncation
 from finetune.digest import digest
 from finetune.errors import FinetuneError, brief
 from finetune.model.fast.execution import evaluating
+from finetune.model.saving import is_built_in
 from finetune.model.sequential import Model
 from finetune.model.upstream import fast_layers
 from finetune.notices import Notices, logger, recording
@@ -254,7 +255,8 @@ class DevScorer(Scorer):
         """A loss is known by the batch. So where it decides, no batch spans two of the parts that give its interval."""
         items, holds_batches, _, origins = dev_set
         size, keeps_order = 1 if holds_batches else self._batch_size, holds_batches or self._batcher.couples_examples
-        if keeps_order or self._batcher.has_own_collator or not any(map(self._is_by_loss, self._evaluators)):
+        is_users = self._batcher.has_own_collator or not all(map(is_built_in, self._model))  # may mind its batches
+        if keeps_order or is_users or not any(map(self._is_by_loss, self._evaluators)):
             plan = plan_batches(items, size, keeps_order)
             return plan, Parts.dealt((), len(plan), _PARTS_FOR_A_LOSS)
         parts, plan = Parts.dealt(origins, len(items), _PARTS_FOR_A_LOSS), []

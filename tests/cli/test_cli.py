@@ -18,7 +18,6 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
-from scipy import stats
 from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
@@ -118,10 +117,10 @@ def test_evaluate_prints_one_flat_object_with_scikit_learns_scores(command, run)
         "mcc": metrics.matthews_corrcoef(GOLD, predicted),
         "loss": metrics.log_loss(GOLD, probabilities.numpy()),
     }
-    ends = stats.binomtest(round(expected["accuracy"] * len(GOLD)), len(GOLD)).proportion_ci(method="wilson")
-    expected |= {"accuracy_ci95_low": ends.low, "accuracy_ci95_high": ends.high}
     file = run.parent / "test.csv"
-    assert json.loads(command("evaluate", run, file, "--json").out) == pytest.approx(expected, rel=1e-4)
+    found = json.loads(command("evaluate", run, file, "--json").out)
+    assert found.pop("loss_ci95_low") < expected["loss"] < found.pop("loss_ci95_high")
+    assert found == pytest.approx(expected, rel=1e-4)
     assert f"{expected['accuracy']:.4f}" in command("evaluate", run, file).out
     details = json.loads(command("evaluate", run, file, "--json", "--details").out)
     assert details["confusion_matrix"]["counts"] == metrics.confusion_matrix(GOLD, predicted).tolist()
@@ -311,7 +310,7 @@ def test_the_help_of_train_opens_with_a_dozen_options_and_groups_the_rest(capsys
     assert len(first) == 12 and first[:3] == ["model", "train", "output"]
     assert max(map(len, rest)) <= 20
     listed = sorted(name.replace("-", "_") for group in (first, *rest) for name in group)
-    assert listed == sorted({"config", *RunSettings().part(RunSettings)} - {"heads"})
+    assert listed == sorted({"config", *RunSettings().part(RunSettings)} - {"heads", "search"})
 
 
 def test_the_version_is_the_one_that_the_upgrade_notes_open_with(capsys):
