@@ -91,10 +91,10 @@ def test_a_signal_inside_a_step_lets_it_finish(tmp_path, expected):
 
 def test_a_signal_cuts_an_evaluation_short_and_it_is_made_up_for(tmp_path, expected):
     each = trainer(tmp_path, trial_batches=0)
-    calls = during_call(each.model, 6, lambda: signal.raise_signal(signal.SIGTERM), training=False)
+    calls = during_call(each.model, 4, lambda: signal.raise_signal(signal.SIGTERM), training=False)
     with pytest.raises(finetune.Paused, match="after step 6 "):
         each.fit()
-    assert (len(calls), evaluated_steps(tmp_path)) == (6, [3])
+    assert (len(calls), evaluated_steps(tmp_path)) == (4, [3])
     resumed(tmp_path).fit()
     assert outcome(tmp_path) == expected
 
