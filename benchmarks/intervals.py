@@ -16,7 +16,7 @@ import numpy as np
 
 from evaluators import ClassificationEvaluator, Evaluator, RegressionEvaluator
 from finetune.scoring.intervals import Resampled
-from finetune.scoring.scorers import resample, scores_by
+from finetune.scoring.judging import resample, scores_by
 
 
 class Draw(NamedTuple):

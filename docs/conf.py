@@ -65,8 +65,9 @@ def directive(package: ModuleType, name: str) -> str:
     named, path = getattr(package, name), f"{package.__name__}.{name}"
     if not isinstance(named, type):
         return f".. autofunction:: {path}"
+    inherited = "\n   :inherited-members:" * (name == "Predictor")
     # A data class's fields are its interface, with or without a docstring.
-    return f".. autoclass:: {path}\n   :members:" + ("\n   :undoc-members:" if is_dataclass(named) else "")
+    return f".. autoclass:: {path}\n   :members:" + ("\n   :undoc-members:" if is_dataclass(named) else inherited)
 
 
 def api_reference(_: str) -> str:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
         register_task as register_task,
     )
     from finetune.prediction.comparing import compare as compare
-    from finetune.prediction.predictor import Predictor as Predictor, load as load
+    from finetune.prediction.loading import load as load
+    from finetune.prediction.predictor import Predictor as Predictor
     from finetune.reports import report as report
     from finetune.runs.entry import resume as resume, search as search, train as train
     from finetune.runs.inspection import inspect as inspect
@@ -47,7 +48,8 @@ _NAMES = {
     "model.upstream": "Upstream",
     "plugins": "register_evaluator register_head register_task",
     "prediction.comparing": "compare",
-    "prediction.predictor": "Predictor load",
+    "prediction.loading": "load",
+    "prediction.predictor": "Predictor",
     "reports": "report",
     "runs.entry": "resume search train",
     "runs.inspection": "inspect",

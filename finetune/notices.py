@@ -151,3 +151,13 @@ def recording(of: logging.Logger = logger) -> Iterator[list[logging.LogRecord]]:
         yield records
     finally:
         of.removeFilter(keep)
+
+
+def report_truncation(truncated: int, total: int, name: str) -> None:
+    if truncated:
+        logger.warning(
+            "%d of %d %s texts are longer than the input limit and were cut. "
+            "Raise --max-length (max_length=) if the model takes more. "
+            "A classifier can read them whole with --windows.",
+            *(truncated, total, name),
+        )

@@ -1,5 +1,6 @@
 """Scores and logged numbers as plain Python values."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -59,6 +60,14 @@ def format_scores(scores: Mapping[str, float]) -> str:
         + (f" ({interval})" if (interval := interval_text(scores, name)) else "")
         for name, value in without_intervals(scores).items()
     )
+
+
+def strict_json(values: object) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    try:
+        return json.dumps(values, allow_nan=False, default=_plain)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(values, default=_plain), parse_constant=lambda _: None))
 
 
 def _plain(value: Any) -> Any:

@@ -108,7 +108,7 @@ def run_command(line):
     words = shlex.split(line, comments=True)
     if words[:1] != ["finetune"]:
         return
-    if "..." in words or "://" in line:  # these need more than one machine's files, so only their flags are checked
+    if "..." in words or "://" in line or words[1] == "serve":  # these need more or never end: check their flags alone
         command_parser().parse_args([word for word in words[1:] if word != "..."])
     else:
         assert main(words[1:]) == 0, line

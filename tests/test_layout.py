@@ -19,7 +19,12 @@ def names_of(tree):
     defined, used = set(), set()
     for node in ast.walk(tree):
         match node:
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+            case (
+                ast.FunctionDef(name=name)
+                | ast.AsyncFunctionDef(name=name)
+                | ast.ClassDef(name=name)
+                | ast.Name(id=name, ctx=ast.Store())
+            ):
                 defined.add(name)
             case ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name, ctx=ast.Store()):
                 defined.add(name)
@@ -70,7 +75,7 @@ def test_what_the_benchmarks_import_of_ours_exists():
 
 def test_setup_names_each_library_that_the_source_imports():
     for_users = (ROOT / "setup.py").read_text().partition('"dev": [')[0]
-    declared = set(re.findall(r'"([\w-]+)[">]', for_users))
+    declared = set(re.findall(r'"([\w-]+)[">[]', for_users))
     imported = {name.partition(".")[0] for name in imports_of(*PACKAGES)} - {*PACKAGES, *sys.stdlib_module_names}
     imported.discard("pandas")  # for a type annotation alone
     providers = metadata.packages_distributions()

@@ -16,7 +16,7 @@ from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import seed_all
 from finetune.schema import Scores
 from finetune.scores import numbers_of, plain_scores
-from finetune.scoring.scorers import Scorer
+from finetune.scoring.judging import Scorer
 from finetune.training.callbacks import Run
 
 _MINIMISED = ("loss", "perplexity")

@@ -19,6 +19,7 @@ from finetune.runtime.signals import pausing_at_once
 from finetune.schema import Json
 from finetune.settings.options import RunSettings
 from finetune.settings.search_space import search_settings
+from finetune.settings.serving import ServingSettings
 from finetune.settings.times import LAUNCHED_AT
 from finetune.shadowing import refuse_hidden_packages
 from finetune.texts import printable
@@ -118,8 +119,7 @@ def _inspect(options: Json) -> None:
 
 
 def _evaluate(options: Json) -> None:
-    from finetune.scores import numbers_of
-    from finetune.tracking.metrics_file import strict_json
+    from finetune.scores import numbers_of, strict_json
 
     as_json, with_details = options.pop("json", False), options.pop("details", False)
     scores = _load(options).evaluate(options.pop("file"), **options)
@@ -135,11 +135,15 @@ def _evaluate(options: Json) -> None:
             _show(f"{_on_one_line(name):{width}}  {numbers}")
 
 
-def _predict(options: Json) -> None:
+def _keep_few_kernels() -> None:
     # On a CPU, torch keeps a kernel for each of the last 1,024 shapes. Nearly every packed batch has a new one, and
     # the kernels, strewn among the freed activations, keep that memory from being used again.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "16")
+
+
+def _predict(options: Json) -> None:
+    _keep_few_kernels()
     if "output" in options:
         output = options["output"]
         count = _load(options).write(options.pop("file"), **options)
@@ -154,7 +158,7 @@ def _predict(options: Json) -> None:
 
 def _compare(options: Json) -> None:
     from finetune.prediction.comparing import compare, format_comparison
-    from finetune.tracking.metrics_file import strict_json
+    from finetune.scores import strict_json
 
     as_json = options.pop("json", False)
     result = compare(*options.pop("models"), **options)
@@ -165,6 +169,14 @@ def _export(options: Json) -> None:
     from finetune.exporting import export
 
     export(**options)
+
+
+def _serve(options: Json) -> None:
+    from finetune.serving import serve
+
+    _keep_few_kernels()
+    own = {name: options.pop(name) for name in ServingSettings().part(ServingSettings) if name in options}
+    serve(options.pop("folder"), ServingSettings.of(own), **options)
 
 
 def _report(options: Json) -> None:
@@ -180,7 +192,7 @@ def _list(options: Json) -> None:
 
 
 def _load(options: Json) -> Predictor:
-    from finetune.prediction.predictor import load
+    from finetune.prediction.loading import load
 
     return load(
         options.pop("folder"),
@@ -199,6 +211,7 @@ _COMMANDS = {
     "predict": _predict,
     "compare": _compare,
     "export": _export,
+    "serve": _serve,
     "report": _report,
     "list": _list,
 }

@@ -3,6 +3,7 @@
 from finetune.cli.flags import Parser, add_flags
 from finetune.settings.options import AdaptingSettings, JobSettings, ReadingSettings, TaskSettings, TrainingSettings
 from finetune.settings.search_space import MAY_VARY
+from finetune.settings.serving import KEY_VARIABLE, ServingSettings
 from finetune.version import __version__
 
 _OF_TRAIN = (JobSettings, ReadingSettings, TaskSettings, AdaptingSettings, TrainingSettings)
@@ -83,18 +84,29 @@ def command_parser() -> Parser:
         each.add_argument(
             "--min-precision", type=float, metavar="P", help="answer only where this share is right, such as 0.95"
         )
-    for each in (evaluate, predict, compare):
+    serve = command("serve", "answer HTTP requests with a model", "MODEL")
+    serve.add_argument("folder", metavar="MODEL", help=_MODELS)
+    serve.epilog = f"If {KEY_VARIABLE} is set, requests must send it as a bearer token."
+    add_flags(serve, ServingSettings)
+    for each in (evaluate, predict, compare, serve):
         each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time")
         each.add_argument("--precision", metavar="fp32|bf16|fp16|auto", help="by default fp32")
         each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
+    for each in (evaluate, predict, compare):
         add_flags(each, ReadingSettings)
 
     export = command("export", "write a folder that loads without this toolkit", "DIR OUT")
     export.add_argument("folder", metavar="DIR", help="a run's folder or a saved model")
     export.add_argument("output", metavar="OUT", help="the folder to write")
+    export.add_argument("--format", metavar="transformers|onnx", help="what loads it; by default transformers")
+    export.add_argument("--int8", action="store_true", help="onnx: a quarter of the size, and faster")
+    export.add_argument(
+        "--data", nargs="+", metavar="FILE", help="labelled rows to check --int8 on; by default the dev rows"
+    )
+    export.add_argument("--max-loss", type=float, metavar="X", help="the most of the main score that --int8 may lose")
     export.add_argument("--adapter", action="store_true", help="write a LoRA model as a peft adapter, not merged")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT")
-    for each in (evaluate, predict, compare, export):
+    for each in (evaluate, predict, compare, serve, export):
         each.add_argument("--head-name", metavar="NAME", help="which of the model's several heads")
 
     report = command("report", "write a run's report again, or one that compares several", "DIR...")
@@ -103,6 +115,6 @@ def command_parser() -> Parser:
 
     listing = command("list", "show the tasks, heads and evaluators that have a name", "")
     listing.add_argument("--json", action="store_true", help="print one JSON object")
-    for each in (evaluate, predict, compare, export, listing):
+    for each in (evaluate, predict, compare, serve, export, listing):
         each.add_argument("--plugin", action="append", metavar="FILE.py", help="a file with your own head or task")
     return parser

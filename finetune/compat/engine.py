@@ -32,7 +32,7 @@ from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import keeping_random_state, seed_all
 from finetune.schema import Json, Scores
 from finetune.scores import by_prefix, plain_scores
-from finetune.scoring.scorers import Scorer
+from finetune.scoring.judging import Scorer
 from finetune.trainer.trainer import Caller, trainer_for
 from finetune.training.loop import Loop
 from finetune.training.optim.optimization import Optimization

@@ -13,7 +13,7 @@ from finetune.data.streams import StreamSource
 from finetune.data.workers import owning_workers
 from finetune.digest import digest
 from finetune.errors import FinetuneError
-from finetune.notices import logger
+from finetune.notices import report_truncation
 from finetune.runtime.randomness import permutation, seed_host
 from finetune.schema import Example, count_truncated
 
@@ -111,16 +111,6 @@ def read_all(data: Any, name: str) -> tuple[list[Any], bool]:
     if not items:
         raise FinetuneError(f"The {name} data is empty.")
     return items, isinstance(data, DataLoader) or is_whole_batch(items[0])
-
-
-def report_truncation(truncated: int, total: int, name: str) -> None:
-    if truncated:
-        logger.warning(
-            "%d of %d %s texts are longer than the input limit and were cut. "
-            "Raise --max-length (max_length=) if the model takes more. "
-            "A classifier can read them whole with --windows.",
-            *(truncated, total, name),
-        )
 
 
 def _is_indexed(data: object) -> bool:

@@ -10,11 +10,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from finetune.data.batching import Batcher, MicroBatch, token_counts
 from finetune.data.order import Draw, Position, Source
-from finetune.data.sources import report_truncation
 from finetune.data.weightless import Weightless
 from finetune.data.workers import owning_workers
 from finetune.errors import FinetuneError
-from finetune.notices import Notices, logger
+from finetune.notices import Notices, logger, report_truncation
 from finetune.runtime.randomness import seed_host
 from finetune.schema import count_truncated
 

@@ -8,19 +8,51 @@ from collections.abc import Iterable, Sequence
 import transformers
 
 from finetune.exporting.facts import Facts
-from finetune.model.upstream import adapter_of
+from finetune.model.upstream import adapter_of, paths_of
 from finetune.scores import interval_text, without_intervals
 from finetune.tasks.choosing import built_in_task_of
 from finetune.tasks.export import Export
 
 _SHOWN_LABELS = 200
 _MARKUP = re.compile(r"[\\`*\[\]|~$#{}@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
+_ONNX_USE = """\
+```python
+import finetune
+
+finetune.load("path/to/this/folder").predict([...])
+```
+
+That needs no torch: install `requirements.txt`, and finetune's wheel with `pip install --no-deps`. \
+`finetune serve path/to/this/folder` then answers over HTTP.
+
+In another language, tokenize with `tokenizer.json`, pad on the right with id {pad_id}, and run `model.onnx`. Labels, \
+thresholds and the rest of the decoding are in `finetune_onnx.json`."""
 
 
 def model_card(kind: Export, facts: Facts, notes: Sequence[str], as_adapter: bool, difference: float) -> str:
+    library = "peft" if as_adapter and kind.library == "transformers" else kind.library
+    code = f'folder = "path/to/this/folder"\n\n{kind.loading(as_adapter)}\n\n{kind.usage()}'
+    use = [
+        f"It needs transformers 5, and was written and checked with {transformers.__version__}. "
+        "transformers 4 may refuse it, or load it with other settings and give other results without a warning.",
+        f"```python\n{code}\n```",
+        "\n".join(f"- {note}" for note in notes),
+        f"On export it was loaded again, and on probe texts it differed from the toolkit by {difference:.2g} at most.",
+    ]
+    return _card(kind, facts, library, as_adapter, use)
+
+
+def onnx_card(kind: Export, facts: Facts, checks: Sequence[str], graph: Iterable[Sequence[object]]) -> str:
+    """`graph` has the role, name, type and shape of each input and output."""
+    table = _table(("", "Name", "Type", "Shape"), graph)
+    use = [_ONNX_USE.format(pad_id=paths_of(kind.upstream).pad_id), table, " ".join(map(_text, checks))]
+    return _card(kind, facts, "onnx", False, use)
+
+
+def _card(kind: Export, facts: Facts, library: str, as_adapter: bool, use: Sequence[str]) -> str:
     task, family = built_in_task_of(kind.model).name, kind.upstream.transformer.config.model_type
     front = {
-        "library_name": "peft" if as_adapter and kind.library == "transformers" else kind.library,
+        "library_name": library,
         "pipeline_tag": kind.pipeline_tag,
         "base_model": facts.hub_base,
         "tags": ["finetune", *([task] if task else [])],
@@ -30,17 +62,12 @@ def model_card(kind: Export, facts: Facts, notes: Sequence[str], as_adapter: boo
     else:
         base = f"a local {_text(family)} model" + (f", {_text(facts.local_base)}" if facts.local_base else "")
     form = "" if adapter_of(kind.upstream) is None else "Its LoRA adapter is merged into the weights."
-    code = f'folder = "path/to/this/folder"\n\n{kind.loading(as_adapter)}\n\n{kind.usage()}'
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---"]),
         f"# A {_text(family)} model" + (f" for {task}" if task else ""),
         f"Fine-tuned from {base}. {'This is its LoRA adapter alone, in the format of peft.' if as_adapter else form}",
         "## Use",
-        f"It needs transformers 5, and was written and checked with {transformers.__version__}. "
-        "transformers 4 may refuse it, or load it with other settings and give other results without a warning.",
-        f"```python\n{code}\n```",
-        "\n".join(f"- {note}" for note in notes),
-        f"On export it was loaded again, and on probe texts it differed from the toolkit by {difference:.2g} at most.",
+        *use,
         *_section("Labels", _labels(kind.labels())),
         *_section("Data", _table(("Role", "Files", "Rows"), facts.data)),
         *_section("Scores", _scores(facts)),

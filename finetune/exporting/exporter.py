@@ -10,7 +10,9 @@ from finetune.errors import FinetuneError, brief
 from finetune.exporting.card import model_card
 from finetune.exporting.comparison import Mismatch, compare
 from finetune.exporting.destination import check_destination, writing
-from finetune.exporting.facts import Facts, gather_facts
+from finetune.exporting.facts import Facts, command_of, gather_facts
+from finetune.exporting.int8_check import Int8Check
+from finetune.exporting.onnx_folder import check_exportable, export_onnx
 from finetune.model.folders import EXPORTED_HEAD
 from finetune.model.pretrained import quiet_transformers
 from finetune.model.sequential import Model, MultiHeadModel, one_branch
@@ -36,6 +38,10 @@ def export(
     folder: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    format: str = "transformers",
+    int8: bool = False,
+    data: object = None,
+    max_loss: float | None = None,
     adapter: bool = False,
     overwrite: bool = False,
     head_name: str | None = None,
@@ -45,7 +51,11 @@ def export(
 
     LoRA is merged, or with `adapter` written alone for peft. `parts` and `head_name` are as for `load`.
     Nothing is written unless the folder, loaded again, gives our outputs.
+
+    `format="onnx"` is for ONNX Runtime. `int8` then makes it smaller and faster, and is scored on the run's dev rows or
+    on `data`: it may lose `max_loss` of the main score.
     """
+    _check_options(format, int8, adapter, data is not None or max_loss is not None)
     source, target = Path(folder), Path(output)
     with run_log(), keeping_random_state(torch.device("cpu")):
         check_destination(target, overwrite)
@@ -59,6 +69,15 @@ def export(
         keep_bases_out_of(target, model)
         head_name = head_name or (whole.head_names[0] if isinstance(whole, MultiHeadModel) else None)
         facts = gather_facts(source, model, head_name)
+        if format == "onnx":
+            check_exportable(task)
+            reader, command = BUILT_IN[task.name].reader, command_of(source, head_name)
+            check = Int8Check.of(reader, model.metadata, command, data, max_loss) if int8 else None
+            with torch.no_grad(), quiet_transformers(), recording():
+                told = export_onnx(task, facts, target, check)
+            logger.info("Exported to %s. %s", target, " ".join(told))
+            logger.info("predict, evaluate and serve take it with no torch. See %s.", target / "README.md")
+            return target
         with torch.no_grad(), quiet_transformers(), recording():
             kind, difference = _export(model, task, facts, target, adapter)
         logger.info("Exported to %s. Loaded again, its outputs differ from ours by %.2g at most.", target, difference)
@@ -69,6 +88,17 @@ def export(
         if isinstance(kind.network, Coded):
             logger.info("For an export that needs no code, train with --stock-head.")
     return target
+
+
+def _check_options(format: str, int8: bool, adapter: bool, has_check: bool) -> None:
+    if format not in ("transformers", "onnx"):
+        raise FinetuneError(f"--format (format=) must be transformers or onnx, not {format!r}.")
+    if int8 and format != "onnx":
+        raise FinetuneError("--int8 is for --format onnx. Give both, or neither.")
+    if has_check and not int8:
+        raise FinetuneError("--data and --max-loss are for the check of --int8. Give that too, or leave them out.")
+    if adapter and format == "onnx":
+        raise FinetuneError("An ONNX export has its LoRA adapter merged. Leave --adapter out.")
 
 
 def _export(model: Model, task: TaskModel, facts: Facts, target: Path, as_adapter: bool) -> tuple[Export, float]:

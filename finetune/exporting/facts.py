@@ -34,14 +34,23 @@ class Facts(NamedTuple):
     scores: dict[str, dict[str, float]]  # by the data's role
 
 
+def command_of(folder: Path, head_name: str | None) -> Json:
+    """The options of the run that `folder` is or lies in. Empty for a script's."""
+    run = _run_of(folder.resolve())
+    command = _read(run / run_files.RUN_DESCRIPTION, Description).get("command") or {}
+    if command.get("search"):  # the model is that of one trial
+        return _read(run / run_files.REPORT_DATA, Json).get("settings", {})
+    return command | spelt((command.get("heads") or {}).get(head_name, {}))
+
+
+def _run_of(folder: Path) -> Path:
+    return folder.parents[1] if folder.parent.name in ("best", "checkpoints") else folder
+
+
 def gather_facts(folder: Path, model: Model, head_name: str | None) -> Facts:
     """`folder` is a run, one of its checkpoints or best models, or a model that was saved alone."""
     folder = folder.resolve()
-    run = folder.parents[1] if folder.parent.name in ("best", "checkpoints") else folder
-    command = _read(run / run_files.RUN_DESCRIPTION, Description).get("command") or {}
-    command |= spelt((command.get("heads") or {}).get(head_name, {}))
-    if command.get("search"):  # the model is that of one trial
-        command = _read(run / run_files.REPORT_DATA, Json).get("settings", {})
+    run, command = _run_of(folder), command_of(folder, head_name)
     state = _read(folder / run_files.CHECKPOINT_STATE, Json)
     others = sorted(run.glob(f"checkpoints/step-*/{run_files.CHECKPOINT_STATE}"), reverse=True)
     told = as_told(state or next(filter(None, (_read(path, Json) for path in others)), {}))
@@ -87,6 +96,7 @@ def _settings(model: Model, command: Json, course: Json) -> Json:
     settings |= {name: command[name] for name in usual if command.get(name, usual[name]) != usual[name]}
     if adapter is not None:
         settings |= adapter.settings()
+    settings["teacher"] = command.get("teacher") and _last_part(command["teacher"])
     settings["recipe"] = model.metadata.get("recipe", {}).get("method")
     settings |= {name: course.get(name, command.get(name)) for name in _OF_THE_COURSE}
     return {name: value for name, value in settings.items() if value is not None and value is not False}

@@ -10,9 +10,10 @@ from finetune.digest import plain
 from finetune.errors import FinetuneError
 from finetune.files import destinations
 from finetune.notices import logger
+from finetune.prediction.base import codec_of, evaluation_of
 from finetune.prediction.evaluation import Evaluation, Request
 from finetune.prediction.files import check_output, write_predictions
-from finetune.prediction.predictor import evaluation_of, load
+from finetune.prediction.loading import load
 from finetune.reading.inputs import STANDARD_INPUT, is_pipe, names_in
 from finetune.schema import Json, Metadata, Row
 from finetune.scores import numbers_of, without_intervals
@@ -54,7 +55,7 @@ def compare(
         """One model is in memory at a time."""
         logger.info("Scoring %s.", name)
         predictor, first = load(name, parts=parts, **loading), next(iter(found.values()), None)
-        saved, wanted = predictor.model.metadata, first.resampled.name if first else metric
+        saved, wanted = codec_of(predictor).saved, first.resampled.name if first else metric
         saved.update({"metric": wanted} if wanted else {})
         try:
             if first and saved.get("task", first.task) != first.task is not None:

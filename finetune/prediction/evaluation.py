@@ -1,26 +1,22 @@
 """Scoring a model in one process, and what that leaves to look at."""
 
-import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from evaluators import SavePredictions
-from finetune.data.batching import Collator
+from evaluators import Evaluator, SavePredictions
 from finetune.errors import FinetuneError
 from finetune.files import destinations
 from finetune.prediction.files import add_details
-from finetune.runtime.randomness import keeping_random_state
 from finetune.schema import Row, Scored, Scores
 from finetune.scores import by_prefix
 from finetune.scoring.calibration import calibration_error, least_score
-from finetune.scoring.scorers import Conditions, DevScorer
+from finetune.scoring.judging import PairScorer
 from finetune.tasks.codec import CalibratedCodec, Codec
-from finetune.tasks.model import TaskModel
 
 
 class Request(NamedTuple):
@@ -34,7 +30,7 @@ class Request(NamedTuple):
 
 class Evaluation(NamedTuple):
     scores: Scores
-    scorer: DevScorer
+    scorer: PairScorer
     codec: Codec
 
     def lines(self) -> Iterator[Row]:
@@ -45,27 +41,29 @@ class Evaluation(NamedTuple):
                 yield {"prediction": prediction, "reference": reference} | next(details, {})
 
 
-def evaluated(
-    task: TaskModel, data: object, collate_fn: Collator | None, conditions: Conditions, request: Request
-) -> Evaluation:
+class Scoring(NamedTuple):
+    """What a kind of predictor brings to one evaluation."""
+
+    codec: Codec  # a copy, since other threads may be using the model
+    evaluators: dict[str, Evaluator]
+    scorer: Callable[[Mapping[str, object]], PairScorer]  # for sets of rows by their prefixes
+
+
+def evaluated(scoring: Scoring, data: object, request: Request) -> Evaluation:
     path, precision = request.save_predictions, request.min_precision
-    task = copy.copy(task)  # other threads may be using it
-    codec = task.codec = copy.copy(task.codec)
+    codec, evaluators, sets = scoring.codec, scoring.evaluators, by_prefix(data)
     codec.counts_unknown_labels = request.count_unknown_labels
     codec.gives_details = request.gives_details or path is not None or precision is not None
-    evaluators, sets = task.evaluators(request.evaluator), by_prefix(data)
     prefix, first = next(iter(evaluators.items()))
     if precision is not None and (len(sets) > 1 or all(each.needs != "decoded" for each in evaluators.values())):
         raise FinetuneError("--min-precision needs one set of rows, and an evaluator of labels. Leave it out.")
-    with keeping_random_state(conditions.runtime.device), ExitStack() as stack:
+    with ExitStack() as stack:
         if path is not None:
             if first.needs == "loss":
                 raise FinetuneError("This model is scored by its loss alone, so there are no predictions to save.")
             file = stack.enter_context(destinations.writing_file(path, "--save-predictions"))
             evaluators[prefix] = SavePredictions(first, file)
-        if precision is not None and collate_fn is None:
-            stack.enter_context(task.noting_novelty())
-        scorer = DevScorer(task.model, sets, evaluators, task.batcher(collate_fn), task, conditions)
+        scorer = scoring.scorer(sets)
         scorer.resample_at_least(request.resamples)
         scorer.keeps_records = request.gives_details
         scores = scorer.score()

@@ -13,7 +13,12 @@ from finetune.errors import FinetuneError
 from finetune.reading.storage import Rows, rows_where
 from finetune.schema import Row
 
+_AMPLE_HOLD_OUT, _MOST_HELD_OUT = 500, 10_000
 _SPLIT_AT_ONCE = 100_000  # characters; a list of words takes many times the room of its text
+
+
+def hold_out_share(given: float | None, rows: int) -> float:
+    return min(0.1, max(_AMPLE_HOLD_OUT / rows, 0.02), _MOST_HELD_OUT / rows) if given is None else given
 
 
 def hold_out(rows: Rows, *, fraction: float, seed: int, key: Callable[[Row], Row] = dict) -> tuple[Rows, Rows]:

@@ -37,6 +37,8 @@ def check_base_model(settings: RunSettings) -> None:
         raise FinetuneError(
             f"--overwrite would delete --model, which lies in {settings.output}. Choose another --output."
         )
+    if settings.teacher and Path(settings.teacher).resolve().is_relative_to(output.resolve()):
+        raise FinetuneError(f"--teacher lies in {settings.output}, and would be replaced. Choose another --output.")
     if launched_processes() == 1:  # before its checkpoints are read; with several processes the main one checks later
         destinations.refuse_run_in_use(output)
     data = [
@@ -116,7 +118,7 @@ def command_to_save(settings: RunSettings, by_head: Mapping[str, RunSettings]) -
 def _with_absolute_paths(settings: RunSettings) -> Json:
     """So that the run resumes from any working directory."""
     command = {name: value for name, value in settings.part(RunSettings).items() if name not in FOR_ONE_LAUNCH}
-    for name in ("model", "label_names", "mirror"):
+    for name in ("model", "teacher", "label_names", "mirror"):
         value = command[name]
         if value is not None and (Path(value).exists() or (name == "mirror" and "://" not in value)):
             command[name] = str(Path(value).absolute())

@@ -11,9 +11,10 @@ import numpy as np
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.notices import logger, recording
+from finetune.prediction.base import evaluation_of
 from finetune.prediction.evaluation import Evaluation, Request
 from finetune.prediction.files import write_predictions
-from finetune.prediction.predictor import Predictor, evaluation_of
+from finetune.prediction.predictor import Predictor
 from finetune.reading.storage import Rows
 from finetune.run_files import FOLDS, LABEL_ISSUES, OF_FOLDS, OUT_OF_FOLD, Folds, has_finished, read_record
 from finetune.runs.building import build_model
@@ -25,7 +26,7 @@ from finetune.runtime.randomness import permutation
 from finetune.schema import Calibration, Example, Result, Row, Scored
 from finetune.scores import format_scores, numbers_of, plain_scores
 from finetune.scoring.calibration import most_novelty
-from finetune.scoring.scorers import Inferred
+from finetune.scoring.judging import Inferred
 from finetune.settings.options import RunSettings, flag
 from finetune.settings.times import format_duration
 from finetune.storage.run_folder import RunFolder

@@ -5,9 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from finetune.data.sources import report_truncation
 from finetune.errors import FinetuneError
-from finetune.notices import Notices
+from finetune.notices import Notices, report_truncation
 from finetune.reading.storage import Rows, in_chunks
 from finetune.schema import count_truncated, sequences_of
 from finetune.tasks.model import TaskModel

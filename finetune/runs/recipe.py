@@ -20,15 +20,18 @@ from finetune.notices import logger, recording
 from finetune.objective import Objective, Recipe
 from finetune.reading.storage import Rows, StoredRows, collect
 from finetune.run_files import MODEL_DESCRIPTION, read_object
+from finetune.runs.continuing import latest_checkpoint
 from finetune.runs.encoding_cache import encoded
 from finetune.runs.splits import HeadData
-from finetune.schema import Row, Rules, count_truncated
+from finetune.runs.teacher import Teacher, check_teaching
+from finetune.schema import Json, Row, Rules, count_truncated
 from finetune.settings.options import RunSettings, flag
 from finetune.tasks.classification.few_labels import Contrast, name_rows
 from finetune.tasks.classification.model import ClassificationTask
 from finetune.tasks.model import FileTask
 from finetune.tasks.shared.pooled.fitting import MOST_ROWS, FittedStart, Material
 from finetune.tasks.shared.pooled.model import PooledTask
+from finetune.tasks.shared.pooled.teaching import Teaching
 from finetune.tracking.logs import FILE_ONLY
 from finetune.trainer.heads import rules_of
 
@@ -46,6 +49,7 @@ _METHODS = {
     "usual": "ordinary training",
     "fitted": "a head fitted on the pretrained model, then ordinary training",
     "contrastive": "contrastive training{names}, then a fitted head",
+    "taught": "training on a teacher's probabilities",
 }
 
 
@@ -53,7 +57,7 @@ _METHODS = {
 class Choice:
     """Saved as `metadata["recipe"]`, so that a run goes on as it began."""
 
-    method: Literal["usual", "fitted", "contrastive"] = "usual"
+    method: Literal["usual", "fitted", "contrastive", "taught"] = "usual"
     uses_names: bool = False
     is_short: bool = False
     freezes_tables: bool = False  # of embeddings
@@ -65,6 +69,8 @@ def choose_recipe(
     model: Model, settings: RunSettings, data: HeadData, keeps_head: bool, checkpoint: Path | None
 ) -> None:
     """Notes it in the model's metadata, and says in one line what it is. `data` is that of the first head."""
+    if settings.teacher:
+        check_teaching(settings, data)
     if settings.recipe == "plain":
         choice, reason = None, "--recipe plain is given"
     elif checkpoint is not None:
@@ -76,9 +82,12 @@ def choose_recipe(
         choice, reason = Choice(), "there are several heads"
     else:
         choice, reason = _chosen(data.spec.task(model), settings, data, keeps_head)
-    if settings.unlabelled and not (choice and choice.method == "contrastive"):
+    if bool(settings.teacher) != bool(choice and choice.method == "taught"):
+        raise FinetuneError(f"The run began {'without' if settings.teacher else 'with'} --teacher. Start a new one.")
+    if settings.unlabelled and not (choice and choice.method in ("contrastive", "taught")):
         raise FinetuneError(
-            f"--unlabelled needs contrastive training of a classifier on single texts, but {reason}. Leave it out."
+            f"--unlabelled needs contrastive training of a classifier on single texts, or --teacher, but "
+            f"{reason}. Leave it out."
         )
     if choice is None:
         logger.info("Recipe: plain, since %s.", reason)
@@ -103,6 +112,8 @@ def with_recipe(model: Model, settings: RunSettings, data: HeadData) -> tuple[Re
         return Recipe(Objective(), rules, saved), None
     task, held = data.spec.task(model), cast(Rows, data.dev) if choice.joins and data.is_held_out else None
     saved = saved | {"joins": bool(held)}  # a resumed run may have been given a dev file, which is never learnt
+    if choice.method == "taught":
+        return _taught(model, settings, data, held or [], saved)
     examples = _examples(task, data.train, held or [])
     objective, rules = task.objective(), dataclasses.replace(rules, fewest_epochs=max(rules.fewest_epochs, 2))
     if held:
@@ -129,6 +140,29 @@ def with_recipe(model: Model, settings: RunSettings, data: HeadData) -> tuple[Re
     return Recipe(objective, rules, description), examples
 
 
+def _taught(
+    model: Model, settings: RunSettings, data: HeadData, held: Rows, description: Json
+) -> tuple[Recipe, EncodedExamples]:
+    task, rules, known = data.spec.task(model), rules_of(model), len(data.train)
+    is_multilabel = data.spec.name == "multilabel"
+    stand_in: Row = {"labels": []} if is_multilabel else {"label": model.head.labels[0]}  # never learnt
+    rows = [*data.train, *(row | stand_in for row in data.unlabelled), *held]
+    made = task.codec.encode(rows)
+    examples = EncodedExamples(made, digest(made), count_truncated(made), len(held))
+    for place, example in enumerate(made):
+        example["for_decoding"] = {"row": place, "labelled": not known <= place < known + len(data.unlabelled)}
+    teacher = Teacher(settings, model, data, rows)
+    if latest_checkpoint(settings) is None:
+        teacher.open()  # what is wrong with it shows before the folder is touched
+    size = settings.eval_batch_size or settings.batch_size or rules.batch_size
+    fits_head = not model.metadata.get("kept_head") and model.head.get_config()["body"] in ("linear", "pooler")
+    objective = Teaching(Material(examples, task.batcher(), size, settings.seed), teacher, is_multilabel, fits_head)
+    description = description | {"teacher": Path(str(settings.teacher)).name}
+    return Recipe(
+        objective, dataclasses.replace(rules, fewest_epochs=max(rules.fewest_epochs, 2)), description
+    ), examples
+
+
 def _chosen(task: FileTask, settings: RunSettings, data: HeadData, keeps_head: bool) -> tuple[Choice, str]:
     is_too_small = 0 < data.sizes()["held_out"] < _ENOUGH_TO_CHOOSE_BY
     choice = Choice(joins=is_too_small and task.trains_on_hold_out and not _keeping_hold_out(settings))
@@ -136,6 +170,8 @@ def _chosen(task: FileTask, settings: RunSettings, data: HeadData, keeps_head: b
         return choice, f"the task is {data.spec.name}"
     head, rows = task.model.head, data.training.rows
     is_own = type(head) is task.head_class
+    if settings.teacher:
+        return dataclasses.replace(choice, method="taught"), "--teacher is given"
     if keeps_head:
         return choice, "the model brings a trained head"
     if not is_own or head.get_config()["body"] not in ("linear", "pooler"):

@@ -14,6 +14,7 @@ from finetune.notices import logger
 from finetune.reading.checks import read_training_data, warn_of_doubts
 from finetune.reading.column_names import list_columns
 from finetune.reading.earlier import reading_as_earlier
+from finetune.reading.holdout import hold_out_share
 from finetune.reading.inputs import Input
 from finetune.reading.reader import Reader, Reading
 from finetune.reading.storage import Rows, rows_where
@@ -26,8 +27,6 @@ from finetune.tasks.choosing import choose_task
 from finetune.tasks.spec import TaskSpec
 
 _NONE_TO_SPARE = "each class must keep a row, and rows with the same text or group must stay together"
-_AMPLE_HOLD_OUT = 500
-_MOST_HELD_OUT = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +115,7 @@ def _by_name(sets: list[Reading]) -> Rows | dict[str, Rows]:
 
 
 def _hold_out(reader: Reader, rows: Rows, settings: RunSettings) -> tuple[Rows, Rows]:
-    fraction = settings.dev_fraction
-    if fraction is None:
-        fraction = min(0.1, max(_AMPLE_HOLD_OUT / len(rows), 0.02), _MOST_HELD_OUT / len(rows))
+    fraction = hold_out_share(settings.dev_fraction, len(rows))
     kept, held = reader.hold_out(rows, fraction, settings.seed) if fraction else (rows, [])
     if held:
         logger.info("No --dev file: holding out %d of %d rows, with seed %d.", len(held), len(rows), settings.seed)

@@ -19,30 +19,33 @@ from finetune.schema import Row
 from finetune.settings.options import RunSettings
 from finetune.tasks.spec import TaskSpec
 
-_MOST_TEXTS = 10_000
+_MOST_TEXTS, _MOST_FOR_A_TEACHER = 10_000, 200_000
 
 
 def read_unlabelled(settings: RunSettings, spec: TaskSpec, training: Reading, scored: Sequence[Reading]) -> Rows:
     """Without any text that has a label or is `scored`, so that no guess can reach a score."""
-    if spec.name != "classification" or "text_pair" in training.rows[0]:
+    keys = [key for key in ("text", "text_pair") if key in training.rows[0]]
+    if spec.name not in ("classification", "multilabel") or not (
+        settings.teacher or (spec.name, keys) == ("classification", ["text"])
+    ):
         kind = "pairs" if spec.name == "classification" else f"the task {spec.name}"
         raise FinetuneError(f"--unlabelled is for classifying single texts, not for {kind}. Leave it out.")
     # Its column is found by the name that the training file's has, or is the only one.
     reading = dataclasses.replace(settings, text_column=None, label_column=None, sheet=None)
     data = Input(settings.unlabelled, reading, labelled=False)
     reasons = {text_hash(row): "in the training, dev or test data" for each in (training, *scored) for row in each.rows}
-    reasons[text_hash({"text": ""})] = "empty"
+    reasons[text_hash(dict.fromkeys(keys, ""))] = "empty"
     counts: Counter[str] = Counter()
 
     def is_new(row: Row) -> bool:
-        if reason := reasons.get(key := text_hash({"text": row["text"]})):
+        if reason := reasons.get(key := text_hash(row)):
             counts[reason] += 1
         reasons.setdefault(key, "repeated")  # or a common phrase would outweigh the labels
         return not reason
 
     given, column = _texts(spec.reader, data, training)
     with recording() as notices:
-        rows = collect({"text": row["text"], "origin": row["origin"]} for row in given if is_new(row))
+        rows = collect({key: row[key] for key in (*keys, "origin")} for row in given if is_new(row))
     for notice in notices:
         if notice.msg != USING_EMPTY_TEXT:  # here they are left out
             logger.handle(notice)
@@ -52,9 +55,10 @@ def read_unlabelled(settings: RunSettings, spec: TaskSpec, training: Reading, sc
     of_column = f", column {column} alone" * (len(data.columns) > 1)
     but = f" Left out: {left_out}." * bool(left_out)
     logger.info("Read %d unlabelled texts from %s%s.%s", len(rows), data.name, of_column, but)
-    if len(rows) > _MOST_TEXTS:
-        logger.warning("%s: a random %d of its %d texts are used.", data.name, _MOST_TEXTS, len(rows))
-    return list(rows_where(rows, np.asarray(permutation(len(rows), settings.seed, "unlabelled") < _MOST_TEXTS)))
+    most = _MOST_FOR_A_TEACHER if settings.teacher else _MOST_TEXTS
+    if len(rows) > most:
+        logger.warning("%s: a random %d of its %d texts are used.", data.name, most, len(rows))
+    return list(rows_where(rows, np.asarray(permutation(len(rows), settings.seed, "unlabelled") < most)))
 
 
 def _texts(reader: Reader, data: Input, training: Reading) -> tuple[Iterator[Row], str]:

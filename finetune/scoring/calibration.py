@@ -20,6 +20,7 @@ _WIDEST_LOG, _LOG_STEP = 4, 0.02  # of temperatures; steps keep rounding in the 
 _MOST_THRESHOLDS, _MOST_BINS, _FEWEST_IN_A_BIN = 200, 10, 15
 _CAUTION = 1.0  # standard errors that a promised precision keeps below the measured one
 _FAMILIAR_SHARE = 0.975
+_ROUNDING = 1e-5  # by which another batch or runtime may change a score
 
 
 def calibrated(chances: Answers | None, answers: Answers, rows: int) -> Calibration | None:
@@ -78,7 +79,7 @@ def most_novelty(of_held_out: Sequence[float] | np.ndarray) -> float:
     """That which few texts like these exceed. Where they are too few to show it, the greatest gets some room."""
     ordered = np.sort(of_held_out)
     rank = math.ceil((len(ordered) + 1) * _FAMILIAR_SHARE)
-    return float(ordered[rank - 1] if rank <= len(ordered) else ordered[-1] * (1 + 3 / len(ordered)))
+    return _ROUNDING + float(ordered[rank - 1] if rank <= len(ordered) else ordered[-1] * (1 + 3 / len(ordered)))
 
 
 def _temperature(chances: Answers) -> float:
@@ -95,8 +96,8 @@ def _temperature(chances: Answers) -> float:
 
 
 def _thresholds(scores: np.ndarray, right: np.ndarray) -> list[list[float]]:
-    """`scores` fall. No threshold parts equal ones."""
-    ends = np.flatnonzero(np.diff(scores, append=-1) < 0)
+    """`scores` fall. No threshold parts those that only rounding tells apart."""
+    ends = np.flatnonzero(np.diff(scores, append=-1) < -_ROUNDING)
     ends = ends[np.unique(np.linspace(0, len(ends) - 1, min(len(ends), _MOST_THRESHOLDS)).round().astype(int))]
     precisions = right.cumsum()[ends] / (ends + 1)
     between = (scores[ends] + np.append(scores, 0)[ends + 1]) / 2

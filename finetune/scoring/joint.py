@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from finetune.schema import Scores
 from finetune.scores import interval_names
-from finetune.scoring.scorers import Scorer
+from finetune.scoring.judging import Scorer
 
 MEAN = "mean_score"
 

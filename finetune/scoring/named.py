@@ -1,11 +1,12 @@
 """Evaluators that are given by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import evaluators
 from evaluators.functions import as_evaluator
 from finetune import plugins
 from finetune.errors import FinetuneError, brief
+from finetune.scores import by_prefix
 
 BUILT_IN = {
     "classification": evaluators.ClassificationEvaluator,
@@ -29,6 +30,12 @@ def resolved(given: object) -> object:
     if isinstance(given, list | tuple) and given and all(isinstance(each, str) for each in given):
         return _named(given[0]) if len(given) == 1 else _by_short_name(given)
     return _named(given) if isinstance(given, str) else given
+
+
+def evaluators_for(given: object, usual: Callable[[], evaluators.Evaluator]) -> dict[str, evaluators.Evaluator]:
+    """By the prefix of their scores."""
+    chosen = by_prefix(usual() if given is None else resolved(given))
+    return {prefix: as_evaluator(each) for prefix, each in chosen.items()}
 
 
 def _by_short_name(names: Sequence[str]) -> dict[str, evaluators.Evaluator]:

@@ -260,7 +260,10 @@ class JobSettings(Settings):
     )
     test: str | None = option(None, "a file on which the best model is scored once, at the end", metavar="FILE")
     unlabelled: tuple[str, ...] | None = option(
-        None, "classification: more texts, without labels, to learn from", metavar="FILE"
+        None, "more texts, without labels, for a classifier or a --teacher", metavar="FILE"
+    )
+    teacher: str | None = option(
+        None, "classification, multilabel: a trained model from whose probabilities to learn", metavar="RUN"
     )
     output: str | None = option(None, "the folder for the best model, checkpoints and logs", metavar="DIR")
     task: str | None = option(

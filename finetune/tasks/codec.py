@@ -12,7 +12,19 @@ from evaluators import Evaluator, LossEvaluator
 from finetune.errors import FinetuneError
 from finetune.model.text.tokenization import Tokenizing
 from finetune.model.text.unknown_tokens import Vocabulary
-from finetune.schema import Calibration, Example, HeadConfig, Metadata, Pairs, Record, Row, Scored, Shown, Tokenizer
+from finetune.schema import (
+    Calibration,
+    Example,
+    HeadConfig,
+    Metadata,
+    Pairs,
+    Record,
+    Row,
+    Scored,
+    Shown,
+    Tokenizer,
+    sequences_of,
+)
 from finetune.scoring.calibration import Answers, calibrated, least_score
 
 Arrays = Sequence[Any]
@@ -91,6 +103,17 @@ class Codec(ABC):
     def pairs(self, outputs: Arrays, targets: Arrays, examples: Sequence[Row]) -> Pairs:
         """A prediction and a reference for each example, as `calibrate` and `finish` take them."""
         return list(zip(outputs, targets, strict=True))
+
+    def sequences_to_run(self, example: Row) -> Sequence[Example]:
+        return sequences_of(example)
+
+    def joined(self, outputs: list[np.ndarray], example: Row) -> Any:
+        """What `decode` or `pairs` takes, from a graph's output for each of those sequences, with any padding."""
+        return np.stack(outputs)
+
+    def target_of(self, example: Row) -> Any:
+        """As `pairs` takes it, where no batch has collated it."""
+        return None if (target := example.get("labels", example.get("label"))) is None else np.asarray(target)
 
     def calibrate(self, pairs: Pairs) -> dict[str, float]:
         """What depends on the whole dev set, such as a threshold, by the name of the head's buffer that keeps it."""

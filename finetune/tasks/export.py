@@ -66,7 +66,7 @@ class Export(ABC):
     """A difference that the export cannot avoid, beyond the usual rounding."""
 
     def __init__(self, model: Model, codec: Codec, may_be_stock: bool) -> None:
-        self.model, self.codec, self._may_be_stock = model, codec, may_be_stock
+        self.model, self.codec, self.may_be_stock = model, codec, may_be_stock
         self.upstream, self.head = model.upstream, model.head
         self.temperature = codec.temperature if isinstance(codec, CalibratedCodec) else 1.0  # goes into the weights
 
@@ -82,7 +82,7 @@ class Export(ABC):
     @cached_property
     def network(self) -> Network:
         auto_class, settings = self.head.counterpart.auto_class, self.settings()
-        if self._may_be_stock and (weights := stock_weights(self.model, self.layers())) is not None:
+        if self.may_be_stock and (weights := stock_weights(self.model, self.layers())) is not None:
             if self.upstream.is_causal:  # its classifier finds the last token by the padding
                 settings["pad_token_id"] = self.tokenizer.pad_token_id
             return Stock(self.upstream, auto_class, settings, weights)
@@ -162,6 +162,26 @@ class Export(ABC):
     def theirs(self, loaded: Loaded) -> Outputs:
         """As `ours`, from the loaded folder alone."""
 
+    def probes(self) -> list[Any]:
+        """Inputs to predict, for the check of an ONNX export."""
+        return self.texts()
+
+    def graph_inputs(self) -> list[str]:
+        has_types = "token_type_ids" in self.upstream.input_names and "token_type_ids" in self.upstream.tokenizer("a")
+        return ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+
+    def sequences_in_an_example(self) -> int:
+        """That the graph joins."""
+        return 1
+
+    def output_axes(self) -> tuple[str, ...]:
+        """The names of those that vary."""
+        return ("batch",)
+
+    def traced(self, network: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The ONNX graph's outputs, by the modelling file's class. It must hold for any batch size and length."""
+        raise NotImplementedError
+
     def output_for(self, examples: Sequence[Example]) -> Output:
         return self.model(self.upstream.collate(examples))[1]
 
@@ -174,6 +194,10 @@ class Export(ABC):
         least = paths_of(self.upstream).shortest_row
         counts = [least + 1, least + 6, *([limit + 3] if with_long and limit <= _LONGEST_PROBE else [])]
         return [_SENTENCE, *(" ".join(draw.choices(words, k=count)) for count in counts)]
+
+
+def tokens_in(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
+    return inputs["input_ids"], inputs["attention_mask"], inputs.get("token_type_ids")
 
 
 def label_settings(names: Sequence[str]) -> Json:

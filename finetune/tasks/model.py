@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from evaluators import Evaluator
-from evaluators.functions import as_evaluator
 from finetune.data.batching import Batcher, Collator, MicroBatch
 from finetune.data.inference import Decode, Output, infer
 from finetune.errors import FinetuneError
@@ -23,8 +22,7 @@ from finetune.model.upstream import Upstream
 from finetune.objective import Objective
 from finetune.reading.storage import Rows
 from finetune.schema import Example, HeadConfig, Pairs, Record, Rules
-from finetune.scores import by_prefix
-from finetune.scoring.named import resolved
+from finetune.scoring.named import evaluators_for
 from finetune.settings.options import RunSettings
 from finetune.tasks.codec import Arrays, Codec, PlainCodec, RawCodec
 from finetune.tasks.export import Export, WholeExport
@@ -83,9 +81,7 @@ class TaskModel:
         return trained.had_bodys_rate
 
     def evaluators(self, given: object) -> dict[str, Evaluator]:
-        """By the prefix of their scores."""
-        chosen = by_prefix(self.codec.evaluator() if given is None else resolved(given))
-        return {prefix: as_evaluator(each) for prefix, each in chosen.items()}
+        return evaluators_for(given, self.codec.evaluator)
 
     def sampler(self, dev_data: object) -> Callable[[], list[dict[str, str]]] | None:
         """What gives a few `prompt`s, each with the `text` that the model writes for it now."""

@@ -1,12 +1,12 @@
 """`metrics.jsonl`, with a line for each step and each evaluation, and `speed.jsonl`."""
 
-import json
 import os
 from pathlib import Path
 
 from finetune.notices import logger
 from finetune.run_files import METRICS, SPEED
 from finetune.schema import Scores, State
+from finetune.scores import strict_json
 from finetune.storage import sealed
 from finetune.training.callbacks import Callback, Run, hooks_of
 
@@ -56,8 +56,3 @@ class SpeedFile(MetricsFile):
         if "loss_train" in record:
             speeds = {name: round(each, 3) for name, each in hooks_of(run).speeds.items()}
             super().on_log(run, {"step": record["step"]} | speeds)
-
-
-def strict_json(values: Scores) -> str:
-    """JSON has no NaN or infinity, so those become null."""
-    return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None))

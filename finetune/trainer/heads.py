@@ -10,7 +10,8 @@ from finetune.objective import Objective
 from finetune.schema import Rules
 from finetune.scores import by_prefix
 from finetune.scoring.joint import JointScorer
-from finetune.scoring.scorers import Conditions, DevScorer, Scorer
+from finetune.scoring.judging import Scorer
+from finetune.scoring.scorers import Conditions, DevScorer
 from finetune.tasks.choosing import task_of
 from finetune.tracking.generations import SampleGenerations
 from finetune.trainer.calibrating import HeadCalibrator

@@ -30,7 +30,8 @@ from finetune.runtime.processes import Runtime, choose_device
 from finetune.runtime.randomness import keeping_random_state
 from finetune.schema import Json, Record, Result, Rules, Scores, Tokenizer
 from finetune.scores import by_prefix, format_scores, numbers_of
-from finetune.scoring.scorers import Conditions, Scorer
+from finetune.scoring.judging import Scorer
+from finetune.scoring.scorers import Conditions
 from finetune.settings.options import TrainingSettings
 from finetune.storage.store import Saved, Store
 from finetune.tracking.choosing import tell_trackers, trackers, want_samples

@@ -22,7 +22,7 @@ from finetune.runtime.precision import Precision
 from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import derive_seed
 from finetune.schema import Json, Rules, State
-from finetune.scoring.scorers import Scorer
+from finetune.scoring.judging import Scorer
 from finetune.settings.options import COURSE_SETTINGS, TrainingSettings
 from finetune.storage.state_files import flatten
 from finetune.storage.store import Saved, Store

@@ -20,7 +20,7 @@ from finetune.run_files import BEST_POINTER, SCORES, SavedScores, calibrations_i
 from finetune.runtime.precision import Precision
 from finetune.schema import Calibration, Example, Scores
 from finetune.scores import as_number, numbers_of
-from finetune.scoring.scorers import Scorer
+from finetune.scoring.judging import Scorer
 from finetune.settings.options import TrainingSettings
 from finetune.storage.store import Store
 from finetune.training.callbacks import Run, call_hook, hooks_of

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from evaluators import LossEvaluator
 from finetune.data.batching import Batcher, MicroBatch
 from finetune.schema import Scores
-from finetune.scoring.scorers import Conditions, Decoder, DevScorer, Inferred
+from finetune.scoring.judging import Inferred
+from finetune.scoring.scorers import Conditions, Decoder, DevScorer
 from finetune.training.callbacks import Run
 from finetune.training.steps import Step, read_result
 
@@ -24,7 +25,7 @@ class StepScorer(DevScorer):
     def direction_of(self, metric: str | None) -> None:
         return None
 
-    def _is_by_loss(self, prefix: str) -> bool:
+    def is_by_loss(self, prefix: str) -> bool:
         return False
 
     def infer_batch(self, batch: MicroBatch) -> tuple[float | None, list[Scores]]:

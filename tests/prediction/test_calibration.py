@@ -177,7 +177,7 @@ def test_plain_tags_are_withheld_word_by_word(tmp_path, bert_folder):
         finetune.train(model=bert_folder, train=rows, dev=rows, output=tmp_path, epochs=3, lr=1e-2).output
     )
     tags = [tag for record in model.predict(rows, min_precision=0.8) for tag in record["tags"]]
-    assert 0 < model.evaluate(rows, min_precision=0.8)["coverage"] == 1 - tags.count(None) / len(tags) < 1
+    assert 0 < model.evaluate(rows, min_precision=0.8)["coverage"] == sum(map(bool, tags)) / len(tags) < 1
 
 
 def test_a_text_unlike_those_of_training_is_left_unanswered_in_any_thread(tmp_path, bert_folder):

@@ -11,9 +11,9 @@ from scipy import stats
 
 import finetune
 from evaluators import ClassificationEvaluator, RegressionEvaluator
+from finetune.prediction.base import evaluation_of
 from finetune.prediction.evaluation import Request
-from finetune.prediction.predictor import evaluation_of
-from finetune.scoring.scorers import resample, scores_by
+from finetune.scoring.judging import resample, scores_by
 
 
 def resampled(evaluator, pairs, rows=()):

@@ -52,6 +52,7 @@ class FinetunedPreTrainedModel(transformers.PreTrainedModel):
             inputs["global_attention_mask"] = marks
         if not (alone := getattr(self.config, "rows_alone", None)):
             return body(**inputs)[0]
+        _refuse_tracing()
         rows = []  # padding would change this transformer's outputs
         for row, real in enumerate(mask.bool()):
             length = int(real.sum())
@@ -60,6 +61,21 @@ class FinetunedPreTrainedModel(transformers.PreTrainedModel):
             found = body(**{name: pad(inputs[name][row, real], lacking, value=fills[name])[None] for name in inputs})
             rows.append(found[0][0, :length])
         return rows[0].new_zeros(*ids.shape, rows[0].shape[-1]).index_put((mask.bool(),), torch.cat(rows))
+
+    def pooled(self, ids: Tensor, mask: Tensor, types: Tensor | None, marks: Tensor | None = None) -> Tensor:
+        head, lengths, is_real = self.config.head, mask.sum(1), mask.bool()[..., None]
+        states = self.states(ids, mask, types, marks).masked_fill(~is_real, 0)
+        if head.get("body") in ("lstm", "gru"):
+            states = _recur(self.rnn, states, lengths)
+        if head.get("body") == "cnn":
+            states = torch.cat([each(states.transpose(1, 2)) for each in self.filters], 1).transpose(1, 2).relu()
+        if head["pooling"] == "first":
+            return states[:, 0]
+        if head["pooling"] == "last":
+            return states.gather(1, (lengths - 1)[:, None, None].expand_as(states[:, :1]))[:, 0]
+        if head["pooling"] == "max":
+            return states.masked_fill(~is_real, -torch.inf).amax(1)
+        return (states * _shares(states, is_real, self.query)).sum(1)
 
 
 class FinetunedForSequenceClassification(FinetunedPreTrainedModel):
@@ -87,26 +103,16 @@ class FinetunedForSequenceClassification(FinetunedPreTrainedModel):
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
         if self.config.reading is None:
-            order = mask.argsort(dim=1, descending=True, stable=True)  # moves any padding to the right
+            # Moves any padding to the right. ONNX has no stable sort.
+            real, gaps = mask.long().cumsum(1), (mask == 0).long().cumsum(1)
+            places = torch.where(mask == 0, real[:, -1:] + gaps, real) - 1
             given = input_ids, mask, types, more.get("global_attention_mask")
-            pooled = self.pooled(*(each.gather(1, order) for each in given if each is not None))
+            pooled = self.pooled(*(each.scatter(1, places, each) for each in given if each is not None))
         else:
+            _refuse_tracing()
             rows = zip(input_ids, mask.bool(), types, strict=True)
             pooled = torch.stack([self.read(ids[real], kinds[real]) for ids, real, kinds in rows])
         return outputs.SequenceClassifierOutput(logits=self.output(self.norm(self.activation(self.dense(pooled)))))
-
-    def pooled(self, ids: Tensor, mask: Tensor, types: Tensor | None, marks: Tensor | None = None) -> Tensor:
-        head, lengths, is_real = self.config.head, mask.sum(1), mask.bool()[..., None]
-        states = self.states(ids, mask, types, marks).masked_fill(~is_real, 0)
-        if head["body"] in ("lstm", "gru"):
-            states = _recur(self.rnn, states, lengths)
-        if head["body"] == "cnn":
-            states = torch.cat([convolve(states.mT) for convolve in self.filters], 1).mT.relu()
-        if head["pooling"] in ("first", "last"):
-            return states[torch.arange(len(states)), 0 if head["pooling"] == "first" else lengths - 1]
-        if head["pooling"] == "max":
-            return states.masked_fill(~is_real, -torch.inf).amax(1)
-        return (states * _shares(states, is_real, self.query)).sum(1)
 
     def read(self, ids: Tensor, types: Tensor) -> Tensor:
         """One vector for an uncut row, whose texts are read apart or in windows."""
@@ -185,6 +191,7 @@ class FinetunedForTokenClassification(FinetunedPreTrainedModel):
         **more: Tensor,
     ) -> outputs.TokenClassifierOutput:
         """`word_positions` lists for each row the token that stands for each word. By default they are guessed."""
+        _refuse_tracing()
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         states = self.states(input_ids, mask, None, more.get("global_attention_mask"))
         logits = states.new_zeros(*input_ids.shape, self.config.num_labels)
@@ -245,6 +252,11 @@ class FinetunedModel(FinetunedPreTrainedModel):
         states, is_real = self.states(input_ids, attention_mask, token_type_ids), attention_mask.bool()[..., None]
         weights = _shares(states, is_real, self.query) * is_real.sum(1, keepdim=True)
         return outputs.BaseModelOutput(last_hidden_state=states * weights)
+
+
+def _refuse_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError("A trace would keep the choices made for its sample. Use `finetune export --format onnx`.")
 
 
 def _global_tokens(ids: Tensor, is_real: Tensor, separator: int | None) -> Tensor:

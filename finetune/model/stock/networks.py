@@ -103,9 +103,7 @@ class Coded(Network):
     trust = ", trust_remote_code=True"
 
     def write(self, folder: Path) -> None:
-        model = self._without_body()
-        model.body, model.config.has_body = self.upstream.transformer, True
-        save_whole(model, folder)
+        save_whole(self.whole(), folder)
         shutil.copyfile(MODELLING_FILE, folder / MODELLING_FILE.name)
 
     def write_adapter(self, folder: Path) -> None:
@@ -120,6 +118,11 @@ class Coded(Network):
             f'model = {self.auto_class}.from_pretrained(f"{{folder}}/{_BESIDE_ADAPTER}"{self.trust})',
             "model.body = PeftModel.from_pretrained(base, folder).merge_and_unload()",
         ]
+
+    def whole(self) -> PreTrainedModel:
+        model = self._without_body()
+        model.body, model.config.has_body = self.upstream.transformer, True
+        return model
 
     def _without_body(self) -> PreTrainedModel:
         upstream, name = self.upstream, self.auto_class.replace("AutoModelFor", "For").replace("Auto", "")

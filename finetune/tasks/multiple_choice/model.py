@@ -1,6 +1,7 @@
 """A cross-encoder that scores each choice, and its export."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -45,6 +46,9 @@ class MultipleChoiceExport(PooledExport):
     def notes(self) -> list[str]:
         limit = self.upstream.max_length
         return [f'Pass `truncation="only_first"`: as in training, a pair above {limit} tokens then loses its start.']
+
+    def probes(self) -> list[Any]:
+        return self._questions
 
     def ours(self) -> Outputs:
         return {"logits": self.output_for(self.codec.encode_inputs(self._questions)) / self.temperature}

@@ -79,6 +79,9 @@ class QACodec(Codec):
             return without(item, "answers")
         return dict(zip(("question", "context"), texts_of(item, [2]), strict=True))
 
+    def joined(self, outputs: list[np.ndarray], example: Row) -> object:
+        return [each[: len(window["input_ids"])] for each, window in zip(outputs, example["inputs"], strict=True)]
+
     def confidence(self, decoded: Record, finished: Record) -> float:
         return finished["score"]
 

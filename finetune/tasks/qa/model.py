@@ -1,5 +1,8 @@
 """A span head on an upstream, and its export."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from finetune.data.batching import MicroBatch
@@ -9,7 +12,7 @@ from finetune.reading.storage import Rows
 from finetune.schema import Json, Row, Rules
 from finetune.settings.options import RunSettings
 from finetune.tasks.codec import Arrays
-from finetune.tasks.export import Export, Loaded, Outputs, label_settings
+from finetune.tasks.export import Export, Loaded, Outputs, label_settings, tokens_in
 from finetune.tasks.model import FileTask
 from finetune.tasks.qa.codec import QACodec
 from finetune.tasks.qa.spans import windowed
@@ -97,6 +100,15 @@ class QAExport(Export):
     def theirs(self, loaded: Loaded) -> Outputs:
         windows = (each for context in self.texts() for each in loaded["windows"](_QUESTION, context))
         return {"logits": torch.cat([torch.tensor([starts, ends]).T for starts, ends, _ in windows])}
+
+    def probes(self) -> list[Any]:
+        return [(_QUESTION, context) for context in self.texts()]
+
+    def output_axes(self) -> tuple[str, ...]:
+        return "batch", "length"
+
+    def traced(self, network: Any, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {"logits": network.output(network.states(*tokens_in(inputs)))}
 
     def _examples(self, contexts: list[str]) -> list[Row]:
         upstream, questions = self.upstream, [_QUESTION] * len(contexts)

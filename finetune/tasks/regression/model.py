@@ -1,6 +1,8 @@
 """A regression head on an upstream."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +42,10 @@ class RegressionExport(PooledExport):
 
     def comparable(self, output: Tensor) -> Tensor:
         return (output.double() - self.head.mean) / self.head.scale
+
+    def traced(self, network: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        standard = self.head.classifier(self.traced_vectors(network, inputs))[:, 0]
+        return {"value": self.head.mean + self.head.scale * standard.double()}
 
     def notes(self) -> list[str]:
         rounding = f"Outputs are fp32, which rounds these large values by up to {self.slack * self.head.scale:.2g}."

@@ -34,6 +34,9 @@ class SimilarityCodec(Codec):
     def pairs(self, outputs: Arrays, targets: Arrays, examples: Sequence[Row]) -> Pairs:
         return super().pairs([float(a @ b) for a, b in outputs] if self.is_scored else outputs, targets, examples)
 
+    def target_of(self, example: Row) -> object:
+        return example["label" if self.is_scored else "text_ids"]
+
     def score_of(self, cosine: float) -> float:
         """A cosine in the units of the training scores."""
         return float(np.interp(cosine, (0, 1), self.head["score_range"]))

@@ -1,9 +1,11 @@
 """An upstream whose pooled states are the embedding, and its export for sentence-transformers."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from finetune.reading.storage import Rows
 from finetune.schema import HeadConfig, Json, Rules
 from finetune.settings.options import RunSettings
 from finetune.tasks.codec import Arrays
-from finetune.tasks.export import Export, Loaded, Outputs
+from finetune.tasks.export import Export, Loaded, Outputs, tokens_in
 from finetune.tasks.model import FileTask
 from finetune.tasks.similarity.codec import SimilarityCodec
 from heads.layout import find_labels
@@ -49,7 +51,7 @@ class SimilarityExport(Export):
         pooling, upstream = self.head.pooling, self.upstream
         has_decoder = paths_of(upstream).body is not upstream.transformer  # which sentence-transformers would run too
         is_multimodal = "vision_config" in upstream.transformer.config.sub_configs  # it would ask for a processor
-        if pooling.mode == "attention" or has_decoder or is_multimodal or self.body_settings():
+        if pooling.mode == "attention" or has_decoder or is_multimodal or self.body_settings() or not self.may_be_stock:
             settings = {"head": {"pooling": pooling.mode}} | self.body_settings()
             return Coded(upstream, "AutoModel", settings, pooling.state_dict())
         return Stock(self.upstream, auto_class_of_body(self.upstream.transformer.config))
@@ -106,6 +108,9 @@ class SimilarityExport(Export):
         if _has_sentence_transformers():
             return {"embeddings": loaded["model"].encode(self.texts(), convert_to_tensor=True, show_progress_bar=False)}
         return {"embeddings": torch.stack([_embed_by_files(loaded, text) for text in self.texts()])}
+
+    def traced(self, network: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"embedding": functional.normalize(network.pooled(*tokens_in(inputs)), dim=1)}
 
 
 def _has_sentence_transformers() -> bool:

@@ -10,7 +10,7 @@ from evaluators import Evaluator
 from evaluators.tagging import Entity, TaggingEvaluator, entities_of
 from finetune.errors import FinetuneError
 from finetune.notices import Notices, noticing
-from finetune.schema import Pairs, Record, Row, Scored, Shown
+from finetune.schema import Example, Pairs, Record, Row, Scored, Shown
 from finetune.scoring.calibration import Answers
 from finetune.tasks.codec import Arrays, CalibratedCodec, about
 from finetune.tasks.tagging.confidence import Chances, joins_of
@@ -159,6 +159,17 @@ class TaggingCodec(CalibratedCodec):
             whole = np.concatenate(parts) if parts else np.empty(0)
             records.append(self._record(text, whole, self.best_tags(whole) if parts else [], **options))
         return records
+
+    def sequences_to_run(self, example: Row) -> Sequence[Example]:
+        """An example to predict holds all the windows of its text."""
+        known = example["for_decoding"]
+        return [example] if isinstance(known, dict) else [window.example for window in known[1]]
+
+    def joined(self, outputs: list[np.ndarray], example: Row) -> object:
+        """The graph scores each token, unless a recurrent layer needs the words."""
+        pairs, by_word = zip(outputs, self.sequences_to_run(example), strict=True), self.head["body"] != "linear"
+        scores = [each[: window["word_count"]] if by_word else each[window["word_positions"]] for each, window in pairs]
+        return scores[0] if isinstance(example["for_decoding"], dict) else scores
 
     def best_tags(self, scores: np.ndarray) -> list[str]:
         tags = self.head["tags"]

@@ -1,7 +1,9 @@
 """A tagging head on an upstream, and its export as a token classifier."""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +19,12 @@ from finetune.notices import Notices, logger
 from finetune.reading.storage import Rows
 from finetune.schema import Json, Record, Rules
 from finetune.settings.options import RunSettings
-from finetune.tasks.export import Export, Loaded, Outputs, label_settings, prefixed
+from finetune.tasks.export import Export, Loaded, Outputs, label_settings, prefixed, tokens_in
 from finetune.tasks.model import FileTask, TaskModel
 from finetune.tasks.tagging.codec import TaggingCodec, parsed
 from finetune.tasks.tagging.schemes import in_scheme, scheme_in
 from finetune.tasks.tagging.windows import WordWindows
+from heads.bodies import recurred
 from heads.tagging import BODIES, TaggingHead
 from heads.tags import Transitions, allowed_transitions
 
@@ -126,6 +129,19 @@ class TaggingExport(Export):
         tags = list(map(loaded["predict"], self._sentences))
         logits = torch.cat(scores or list(map(loaded["word_scores"], self._sentences)))
         return {"logits": logits, "predicted tags": tags}
+
+    def graph_inputs(self) -> list[str]:
+        return ["input_ids", "attention_mask", *["word_positions", "word_count"] * (self.head.rnn is not None)]
+
+    def output_axes(self) -> tuple[str, ...]:
+        return "batch", "length" if self.head.rnn is None else "words"
+
+    def traced(self, network: Any, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        states = network.norm(network.activation(network.dense(network.states(*tokens_in(inputs)))))
+        if network.rnn is not None:
+            words = states.gather(1, inputs["word_positions"][..., None].expand(-1, -1, self.upstream.hidden_size))
+            states = recurred(network.rnn, words, inputs["word_count"])
+        return {"logits": network.output(states)}
 
     @property
     def _is_coded(self) -> bool:

@@ -3,12 +3,13 @@
 import dataclasses
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, ClassVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
@@ -24,7 +25,7 @@ from finetune.schema import Example, Json, Pairs, Row, Rules, Tokenizer
 from finetune.scoring import calibration
 from finetune.settings.options import RunSettings
 from finetune.tasks.codec import Arrays, Codec, without
-from finetune.tasks.export import Export, Loaded, Outputs, label_settings, prefixed
+from finetune.tasks.export import Export, Loaded, Outputs, label_settings, prefixed, tokens_in
 from finetune.tasks.model import FileTask, by_example
 from finetune.tasks.shared.pooled.codec import PooledCodec
 from finetune.tasks.shared.pooled.fitting import inputs_of
@@ -121,7 +122,7 @@ class PooledTask(FileTask):
         )
         if self.codec.tokenizing is None or any(changed) or len(self.model) != 2:
             return None
-        examples = seen()
+        examples = [each for each in seen() if each.get("for_decoding", {}).get("labelled", True)]
         classes, counts, chosen = list(map(self.codec.classes_of, examples)), Counter[int](), []
         quota = max(_FOR_A_CENTRE, _FOR_ALL_CENTRES // max(len(set().union(*classes)), 1))
         for place, own in enumerate(classes):
@@ -219,6 +220,42 @@ class PooledExport(Export):
         texts = map(list, zip(*self._inputs, strict=True))
         batch = loaded["tokenizer"](*texts, padding=True, truncation=True, return_tensors="pt", **self._tokenizing)
         return {"logits": self.comparable(loaded["model"](**batch).logits), "labels": loaded["model"].config.id2label}
+
+    def probes(self) -> list[Any]:
+        return self._inputs
+
+    def graph_inputs(self) -> list[str]:
+        return super().graph_inputs() + ["example_ids"] * (self._windows is not None)
+
+    def sequences_in_an_example(self) -> int:
+        return 2 if self._reading else 1
+
+    def output_axes(self) -> tuple[str, ...]:
+        return ("examples" if self._reading else "batch",)
+
+    def traced(self, network: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        vectors = self.traced_vectors(network, inputs)
+        if not self.labels():
+            return {"score": network.output(vectors)[:, 0]}
+        return {"logits": network.output(vectors), "vector": vectors}
+
+    def traced_vectors(self, network: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        """What the output layer takes."""
+        pooled = network.pooled(*tokens_in(inputs))
+        if self._windows is not None:
+            members = torch.arange(inputs["example_ids"].max() + 1)[:, None] == inputs["example_ids"]  # type: ignore[call-overload]
+            weights = (members * inputs["attention_mask"].sum(1)).float()
+            is_max = self._shape["pooling"] == "max"
+            pooled = (
+                pooled.where(members[..., None], -torch.inf).amax(1)
+                if is_max
+                else weights / weights.sum(1, keepdim=True) @ pooled
+            )
+        elif self._shape["compares_pair"]:
+            pooled = torch.cosine_similarity(pooled[0::2], pooled[1::2])[:, None]
+        elif self._is_apart:
+            pooled = torch.cat([pooled[0::2], pooled[1::2]], 1)
+        return network.norm(network.activation(network.dense(pooled)))
 
     @cached_property
     def _inputs(self) -> list[tuple[str, ...]]:

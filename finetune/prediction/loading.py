@@ -1,0 +1,44 @@
+"""`finetune.load`. It imports torch only for a model that needs it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from finetune.prediction.base import note_origin
+from finetune.run_files import ONNX_SETTINGS
+
+if TYPE_CHECKING:
+    from finetune.prediction.predictor import Predictor
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    parts: Iterable[object] = (),
+    device: str | None = None,
+    batch_size: int | None = None,
+    precision: str = "fp32",
+    head_name: str | None = None,
+) -> Predictor:
+    """Open the best model of a run, a saved model, an export, or a transformers model with a trained head.
+
+    `parts` holds your own classes, as for `Model.load`. `head_name` chooses one of several heads.
+    For an ONNX export the result has the methods of a `Predictor`, but no `model`.
+    """
+    if Path(folder, ONNX_SETTINGS).exists():
+        from finetune.prediction.onnx_model import open_onnx
+
+        predictor = cast("Predictor", open_onnx(Path(folder), device, batch_size, precision, head_name))
+    else:
+        from finetune.prediction.opening import open_model
+        from finetune.prediction.predictor import Predictor
+        from finetune.runtime.processes import choose_device
+
+        chosen = choose_device(device)
+        model = open_model(os.fspath(folder), parts).to(chosen)
+        predictor = Predictor(model, batch_size=batch_size, precision=precision, head_name=head_name)
+    note_origin(predictor, Path(folder))
+    return predictor
