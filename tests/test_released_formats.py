@@ -24,6 +24,10 @@ def assert_predicts(folder, wanted):
     assert [each["score"] for each in found] == pytest.approx([record["score"] for record in records], abs=1e-3)
 
 
+def test_an_onnx_export_predicts_as_it_did():
+    assert_predicts(places.FIXTURES / "onnx-1", expected(places.FIXTURES / "format-4"))
+
+
 def test_there_is_a_fixture_for_the_present_format(tmp_path):
     tiny.classifier().save(tmp_path)
     assert FIXTURES[-1].name == f"format-{json.loads((tmp_path / 'finetune.json').read_text())['format_version']}"

@@ -55,6 +55,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except FinetuneError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers", "datasets"):
+            raise
+        print(
+            f"Error: this needs {error.name}, which is not installed. An installation without it takes ONNX exports "
+            "alone. Check the folder's path, or install finetune with all that it requires.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("Stopped. What was saved before is whole.", file=sys.stderr)
         return _INTERRUPTED

@@ -32,7 +32,7 @@ import json, sys
 class Barred:
     def find_spec(self, name, *_):
         if name.partition(".")[0] in ("torch", "transformers", "datasets", "accelerate", "safetensors", "jinja2"):
-            raise ModuleNotFoundError(name)
+            raise ModuleNotFoundError(name, name=name)
 
 sys.meta_path.insert(0, Barred())
 import finetune
@@ -43,6 +43,7 @@ for task, (folder, file) in json.loads(sys.argv[1]).items():
     model = finetune.load(folder)
     found[task] = model.predict_file(file), model.evaluate(file)
     assert main(["predict", folder, file, "--output", f"{task}.csv"]) == main(["evaluate", folder, file, "--json"]) == 0
+assert main(["predict", "classification/run", file]) == 1
 json.dump(found, open("found.json", "w"))
 """
 
