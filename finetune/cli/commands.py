@@ -47,7 +47,7 @@ def command_parser() -> Parser:
     inspect.add_argument("data", nargs="+", metavar="FILE", help="files, a pattern, a folder or a hub name")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     of_job = ("model", "dev", "test", "task", "head", "fresh_head", "dev_fraction", "max_length")
-    add_flags(inspect, JobSettings, only=(*of_job, "unlabelled", "recipe"))
+    add_flags(inspect, JobSettings, only=(*of_job, "unlabelled", "teacher", "recipe"))
     add_flags(inspect, ReadingSettings, TaskSettings, AdaptingSettings)
     add_flags(inspect, TrainingSettings, only=("seed",))
 

@@ -26,7 +26,8 @@ That needs no torch: install `requirements.txt`, and finetune's wheel with `pip 
 `finetune serve path/to/this/folder` then answers over HTTP.
 
 In another language, tokenize with `tokenizer.json`, pad on the right with id {pad_id}, and run `model.onnx`. Labels, \
-thresholds and the rest of the decoding are in `finetune_onnx.json`."""
+thresholds and the rest of the decoding are under `head` in `finetune_onnx.json`. A softmax turns `logits` into \
+probabilities, or a sigmoid where a text may have several labels. Finetune's manual has the steps for each task."""
 
 
 def model_card(kind: Export, facts: Facts, notes: Sequence[str], as_adapter: bool, difference: float) -> str:

@@ -9,7 +9,7 @@ from finetune.notices import recording
 from finetune.prediction.base import BasePredictor, evaluation_of
 from finetune.prediction.evaluation import Evaluation, Request
 from finetune.reading.holdout import hold_out_share
-from finetune.reading.inputs import Input, names_in
+from finetune.reading.inputs import Input, absolute, names_in
 from finetune.reading.reader import Reader
 from finetune.reading.storage import Rows
 from finetune.schema import Json, Metadata
@@ -19,6 +19,7 @@ from finetune.texts import file_name, spread
 
 _USUAL_LOSS, _ROWS_BY_CHANCE = 0.02, 1.5
 _MOST_TRAINING_ROWS = 1000
+_LEARNT = "that the model has learnt (on new rows, given as --data, more may change)"
 
 
 class _Outcome(NamedTuple):
@@ -43,7 +44,8 @@ class Int8Check:
         if data is not None:
             is_file = names_in(data) or hasattr(data, "iloc")
             rows = reader.read(Input(data, ReadingSettings(), "test"), known).rows if is_file else data
-            return cls(list(rows), "rows of --data", max_loss)  # type: ignore[call-overload]
+            is_learnt = any(absolute(name) in (command.get("train") or ()) for name in names_in(data) or ())
+            return cls(list(rows), f"rows {_LEARNT}" if is_learnt else "rows of --data", max_loss)  # type: ignore[call-overload]
         try:
             if not command.get("train"):
                 raise FinetuneError("It was not trained by `finetune train`.")
@@ -88,15 +90,13 @@ def _dev_rows(reader: Reader, settings: RunSettings, saved: Metadata) -> tuple[R
         rows = reader.read(Input(settings.dev[0], settings, "dev"), saved.get("columns", {})).rows
         return list(rows), f"dev rows of {file_name(settings.dev[0])}"
     rows = reader.read(Input(settings.train, settings), {}).rows
-    held = (
-        []
-        if settings.folds
-        else reader.hold_out(rows, hold_out_share(settings.dev_fraction, len(rows)), settings.seed)[1]
-    )
+    share, sizes = hold_out_share(settings.dev_fraction, len(rows)), saved.get("rows", {})
+    kept, held = (rows, ()) if settings.folds else reader.hold_out(rows, share, settings.seed)
+    if held and sizes and (len(kept), len(held)) != (sizes["train"], sizes["held_out"]):
+        raise FinetuneError("The training file has changed since.")
     if held and not saved.get("recipe", {}).get("joins"):
         return list(held), "held-out rows"
-    learnt = "that the model has learnt (on new rows, given as --data, more may change)"
-    return (list(held), f"dev rows {learnt}") if held else (spread(rows, _MOST_TRAINING_ROWS), f"rows {learnt}")
+    return (list(held), f"dev rows {_LEARNT}") if held else (spread(rows, _MOST_TRAINING_ROWS), f"rows {_LEARNT}")
 
 
 def _answers(evaluation: Evaluation) -> list[object]:

@@ -96,7 +96,8 @@ def export_onnx(task: TaskModel, facts: Facts, target: Path, int8: Int8Check | N
         except OSError:
             raise
         except Exception as error:  # other libraries trace and run it, and fail in their own ways
-            cause = error if isinstance(error, Mismatch) else f"it does not convert and run ({brief(error)})"
+            theirs = error.__cause__ if isinstance(error, FinetuneError) and error.__cause__ else error
+            cause = error if isinstance(error, Mismatch) else f"it does not convert and run ({brief(theirs)})"
             raise FinetuneError(
                 f"The ONNX export failed its check, and nothing was written: {cause}. Leave --format out."
             ) from error

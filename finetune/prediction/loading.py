@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from finetune.errors import FinetuneError
 from finetune.prediction.base import note_origin
 from finetune.run_files import ONNX_SETTINGS
 
@@ -28,6 +29,8 @@ def load(
     `parts` holds your own classes, as for `Model.load`. `head_name` chooses one of several heads.
     For an ONNX export the result has the methods of a `Predictor`, but no `model`.
     """
+    if Path(folder).suffix == ".onnx" and Path(folder).is_file():
+        raise FinetuneError(f"{folder} is one file of an ONNX export. Give its folder, {Path(folder).parent}.")
     if Path(folder, ONNX_SETTINGS).exists():
         from finetune.prediction.onnx_model import open_onnx
 

@@ -71,6 +71,8 @@ class OnnxPredictor(BasePredictor):
         if batch_size is not None and batch_size < 1:
             raise FinetuneError(f"--batch-size (batch_size=) must be at least 1, not {batch_size}.")
         runtime, self._folder, self._batch_size = import_onnxruntime(), folder, batch_size or _TOKENS_AT_ONCE
+        if missing := [name for name in (ONNX_MODEL, TOKENIZER) if not (folder / name).is_file()]:
+            raise FinetuneError(f"{folder} lacks {' and '.join(missing)}. Copy all its files again.")
         try:
             self.settings: OnnxSettings = json.loads((folder / ONNX_SETTINGS).read_bytes())
             if self.settings["onnx_format_version"] > ONNX_VERSION:
@@ -80,7 +82,7 @@ class OnnxPredictor(BasePredictor):
         except FinetuneError:
             raise
         except Exception as error:  # each library has errors of its own
-            raise FinetuneError(f"{folder} is damaged ({brief(error)}). Copy all its files again.") from None
+            raise FinetuneError(f"{folder} is damaged ({brief(error)}). Copy all its files again.") from error
         self._task_name, head = self.settings["task"], dict(self.settings["head"])
         if head.get("transitions") is not None:
             head["transitions"] = Transitions(*map(_with_infinities, head["transitions"]))

@@ -6,13 +6,13 @@ import numpy as np
 
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
-from finetune.notices import logger
-from finetune.prediction.base import BasePredictor, codec_of, task_name_of
+from finetune.notices import Notices, logger
+from finetune.prediction.base import BasePredictor, answered_by, codec_of, encoded_by, task_name_of
 from finetune.prediction.loading import load
 from finetune.reading.column_names import list_columns
 from finetune.reading.storage import Rows
 from finetune.runs.splits import HeadData
-from finetune.schema import Row
+from finetune.schema import Row, count_truncated
 from finetune.settings.options import RunSettings, flag
 
 _TASKS = ("classification", "multilabel")
@@ -29,7 +29,8 @@ def check_teaching(settings: RunSettings, data: HeadData) -> None:
     if settings.folds or (data.is_held_out and data.dev):
         logger.warning(
             "If the teacher has trained on the rows that are held out here, it passes some of that on, and the "
-            "student's scores are too high. Give --dev or --test with rows that neither has seen."
+            "student's dev scores are too high, as is the precision that --min-precision expects. Rows that neither "
+            "has seen, given as --dev, avoid that."
         )
 
 
@@ -39,10 +40,14 @@ class Teacher:
     def __init__(self, settings: RunSettings, student: Model, data: HeadData, rows: Rows) -> None:
         self._settings, self._labels, self._task, self._rows = settings, student.head.labels, data.spec.name, rows
         self._opened: tuple[BasePredictor, list[int]] | None = None
+        self._notices, self._read, self._cut = Notices(), 0, 0
 
     def __call__(self, places: Sequence[int]) -> np.ndarray:
         predictor, order = self.open()
-        records = predictor.predict([_texts_of(self._rows[place]) for place in places], probabilities=True)
+        with self._notices.gathering():
+            examples = encoded_by(predictor, [_texts_of(self._rows[place]) for place in places], {})
+        self._read, self._cut = self._read + len(examples), self._cut + count_truncated(examples)
+        records = answered_by(predictor, examples, {"probabilities": True})
         chances = np.array([list(record["probabilities"].values()) for record in records])[:, order]
         if not np.isfinite(chances).all():
             raise FinetuneError(f"The teacher {self._settings.teacher} gives no finite probabilities. Give another.")
@@ -60,6 +65,13 @@ class Teacher:
 
     def close(self) -> None:
         self._opened = None
+        self._notices.warn()
+        if self._cut:
+            logger.warning(
+                "The teacher read only the start of %d of %d texts. One that was trained with --windows or a larger "
+                "--max-length reads more.",
+                *(self._cut, self._read),
+            )
 
     def _order_in(self, teacher: BasePredictor) -> list[int]:
         if task_name_of(teacher) != self._task:
@@ -71,13 +83,9 @@ class Teacher:
         if set(theirs) != set(ours):  # perhaps only in case
             theirs, ours = ([each.casefold() for each in side] for side in (theirs, ours))
         if sorted(theirs) != sorted(ours):
-            lacking, extra = (
-                list_columns(sorted(set(a) - set(b))) or "none" for a, b in ((ours, theirs), (theirs, ours))
-            )
-            raise FinetuneError(
-                f"It must have the labels of the training file. It lacks: {lacking}. Only it has: {extra}. Train it "
-                "on the same labels."
-            )
+            sides = {"It lacks": set(ours) - set(theirs), "Only it has": set(theirs) - set(ours)}
+            found = "".join(f"{side}: {list_columns(sorted(names))}. " for side, names in sides.items() if names)
+            raise FinetuneError(f"It must have the labels of the training file. {found}Train it on the same labels.")
         return list(map(theirs.index, ours))
 
 

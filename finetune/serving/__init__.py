@@ -22,9 +22,8 @@ def serve(folder: str, settings: ServingSettings, **loading: Any) -> None:
         raise FinetuneError(f'finetune serve needs more: pip install ".[serve]", or pip install {" ".join(missing)}')
     if (key := os.environ.get(KEY_VARIABLE)) is not None and not key.strip():
         raise FinetuneError(f"{KEY_VARIABLE} is set but empty. Give it a key, or unset it to serve without one.")
-    import uvicorn
-
     from finetune.serving.app import make_app
+    from finetune.serving.server import Server
 
     with _bound(settings.host, settings.port) as listener:
         app = make_app(load(folder, **loading), Path(folder).resolve().name, settings, key and key.strip())
@@ -32,10 +31,16 @@ def serve(folder: str, settings: ServingSettings, **loading: Any) -> None:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             logger.warning("Whoever can reach this machine can use the model. %s sets a key.", KEY_VARIABLE)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
-        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again once it has shut down
+        server = Server(app)
+        for number in (signal.SIGINT, signal.SIGTERM):  # before it says that it serves
             signal.signal(number, server.handle_exit)
-        logger.info("Serving %s on http://%s:%d", folder, f"[{host}]" if ":" in host else host, port)
+        logger.info(
+            "Serving %s%s on http://%s:%d",
+            folder,
+            " with a key" * bool(key),
+            f"[{host}]" if ":" in host else host,
+            port,
+        )
         server.run([listener])
 
 

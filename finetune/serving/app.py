@@ -7,7 +7,7 @@ import hmac
 import json
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,6 +15,7 @@ import numpy as np
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from finetune.prediction.base import BasePredictor, codec_of, task_name_of
@@ -55,6 +56,7 @@ class Embedding(BaseModel):
 class _Service:
     def __init__(self, predictor: BasePredictor, name: str, settings: ServingSettings, key: str | None) -> None:
         self._predictor, self._name, self._settings, self._key = predictor, name, settings, key
+        self._described = description_of(task_name_of(predictor), codec_of(predictor))
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         own: Json = {"namespace": "finetune", "registry": registry}
@@ -62,8 +64,8 @@ class _Service:
         self._seconds = prometheus.Histogram("request_seconds", "Until a request's answer.", ["path"], **own)
         self._truncated = prometheus.Counter("truncated_inputs", "Inputs that were cut to fit the model.", **own)
         sizes = prometheus.Histogram("batch_inputs", "Inputs in a batch.", buckets=[2**n for n in range(9)], **own)
-        self._batches = Batches(predictor, settings.max_queue, sizes.observe)
-        prometheus.Gauge("waiting_inputs", "Inputs in the queue.", **own).set_function(lambda: self._batches.waiting)
+        self.batches = Batches(predictor, settings, sizes.observe)
+        prometheus.Gauge("waiting_inputs", "Inputs in the queue.", **own).set_function(lambda: self.batches.waiting)
 
     def guarded(self, path: str, handler: Handler) -> Handler:
         """With the key, the metrics, and refusals in OpenAI's form."""
@@ -85,15 +87,15 @@ class _Service:
 
     async def predict(self, request: Request) -> Response:
         """A record for each input, in order. The header Finetune-Truncated lists those that were cut."""
-        given = await self._body(request, Prediction)
+        given = await self._body(request, Prediction, {"inputs": [self._described["input"]]})
         options = {name: value for name, value in given if value is not None and value is not False}
-        job = await self._answer(options.pop("inputs"), options)
+        job = await self._answer(request, options.pop("inputs"), options)
         return _json(job.records, headers=_notes(job))
 
     async def embeddings(self, request: Request) -> Response:
         """As OpenAI's."""
-        given = await self._body(request, Embedding)
-        job = await self._answer([given.input] if isinstance(given.input, str) else given.input, {})
+        given = await self._body(request, Embedding, {"input": ["..."]})
+        job = await self._answer(request, [given.input] if isinstance(given.input, str) else given.input, {})
         vectors = [record["embedding"] for record in job.records]
         if vectors and given.dimensions not in (None, len(vectors[0])):
             raise Refused(422, f"This model's embeddings have {len(vectors[0])} dimensions. Leave dimensions out.")
@@ -106,17 +108,16 @@ class _Service:
     async def info(self, request: Request) -> Response:
         """The model's task and labels, the form of an input, and the limits."""
         limits = {name: getattr(self._settings, name) for name in ("max_body", "max_inputs", "max_queue")}
-        described = description_of(task_name_of(self._predictor), codec_of(self._predictor))
-        return _json({"model": self._name, **described, "limits": limits, "version": __version__})
+        return _json({"model": self._name, **self._described, "limits": limits, "version": __version__})
 
     async def metrics(self, request: Request) -> Response:
         """For Prometheus."""
         return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
-    async def _answer(self, inputs: list, options: Json) -> Job:
+    async def _answer(self, request: Request, inputs: list, options: Json) -> Job:
         if len(inputs) > self._settings.max_inputs:
             raise Refused(422, f"A request may have {self._settings.max_inputs} inputs (--max-inputs). Split it.")
-        job = await self._batches.answer(plain_inputs(task_name_of(self._predictor), inputs), options)
+        job = await self.batches.answer(plain_inputs(self._predictor, inputs), options, request.is_disconnected)
         self._truncated.inc(len(job.truncated))
         return job
 
@@ -127,7 +128,7 @@ class _Service:
         ):
             raise Refused(401, "Send the server's key in the header Authorization: Bearer KEY.")
 
-    async def _body(self, request: Request, kind: type[Body]) -> Body:
+    async def _body(self, request: Request, kind: type[Body], example: Json) -> Body:
         most, content = self._settings.max_body, bytearray()
         too_large = 413, f"A request may have {most} bytes (--max-body). Split it."
         if int(request.headers.get("content-length", 0)) > most:
@@ -146,12 +147,13 @@ class _Service:
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             where = ".".join(map(str, first["loc"][:1])) or "The body"
-            raise Refused(422, f"{where}: {first['msg']}. See /openapi.json.") from None
+            raise Refused(422, f"{where}: {first['msg']}. The body looks like {json.dumps(example)}.") from None
 
 
 def make_app(predictor: BasePredictor, name: str, settings: ServingSettings, key: str | None) -> FastAPI:
     app = FastAPI(title="finetune", version=__version__, docs_url=None, redoc_url=None)  # those load outside scripts
     service = _Service(predictor, name, settings, key)
+    app.state.batches = service.batches
     posts: dict[str, tuple[Handler, type[BaseModel]]] = {"/predict": (service.predict, Prediction)}
     if task_name_of(predictor) == "similarity":
         posts["/v1/embeddings"] = service.embeddings, Embedding
@@ -165,6 +167,11 @@ def make_app(predictor: BasePredictor, name: str, settings: ServingSettings, key
         app.post(path, responses=refusals, openapi_extra={"requestBody": described})(service.guarded(path, handler))
     for path, handler in (("/info", service.info), ("/metrics", service.metrics)):
         app.get(path)(service.guarded(path, handler))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}. This model takes a POST to {' or '.join(posts)}."
+        return _json({"error": {"message": message}}, error.status_code, error.headers)
 
     @app.get("/health")
     async def health() -> Response:
@@ -181,7 +188,7 @@ def make_app(predictor: BasePredictor, name: str, settings: ServingSettings, key
     return app
 
 
-def _json(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(strict_json(content), status, headers, "application/json")
 
 

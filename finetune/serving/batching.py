@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from finetune.errors import FinetuneError
 from finetune.notices import logger, recording
 from finetune.prediction.base import BasePredictor, answered_by, encoded_by
-from finetune.schema import Json, Record, count_tokens
+from finetune.schema import Json, Record, count_tokens, sequences_of
+from finetune.settings.serving import ServingSettings
 
 _MOST_IN_A_BATCH = 128  # inputs, so that a long queue does not hold back the first answers
 
@@ -40,21 +41,29 @@ class Job:
 
 
 class Batches:
-    def __init__(self, predictor: BasePredictor, most_waiting: int, on_batch: Callable[[int], None]) -> None:
-        self._predictor, self._most_waiting, self._on_batch = predictor, most_waiting, on_batch
+    def __init__(self, predictor: BasePredictor, limits: ServingSettings, on_batch: Callable[[int], None]) -> None:
+        self._predictor, self._limits, self._on_batch = predictor, limits, on_batch
         self._jobs: deque[Job] = deque()
         self._thread = ThreadPoolExecutor(1)
         self._worker: asyncio.Task[None] | None = None
         self.waiting = 0  # inputs
 
-    async def answer(self, inputs: Sequence[object], options: Json) -> Job:
-        if self._jobs and self.waiting + len(inputs) > self._most_waiting:
+    @property
+    def is_busy(self) -> bool:
+        return self._worker is not None and not self._worker.done()
+
+    async def answer(self, inputs: Sequence[object], options: Json, has_left: Callable[[], Awaitable[bool]]) -> Job:
+        if self._jobs and self.waiting + len(inputs) > self._limits.max_queue:
             raise Refused(503, "Too many inputs are waiting (--max-queue). Try again shortly.")
         self._jobs.append(job := Job(inputs, options, asyncio.get_running_loop().create_future()))
         self.waiting += len(inputs)
-        if self._worker is None or self._worker.done():
+        if not self.is_busy:
             self._worker = asyncio.create_task(self._work())
-        await job.done
+        while not (await asyncio.wait([job.done], timeout=1))[0]:
+            if await has_left() and job in self._jobs:
+                self._jobs.remove(job)
+                self.waiting -= len(inputs)
+                raise Refused(400, "The client has left.")
         if job.refusal is not None:
             raise Refused(*job.refusal)
         return job
@@ -69,8 +78,7 @@ class Batches:
             self.waiting -= size
             await asyncio.get_running_loop().run_in_executor(self._thread, self._run, jobs)
             for job in jobs:
-                if not job.done.done():  # or its request was cancelled
-                    job.done.set_result(None)
+                job.done.set_result(None)
 
     def _run(self, jobs: list[Job]) -> None:
         by_options: dict[str, list[Job]] = {}
@@ -84,6 +92,11 @@ class Batches:
             with recording() as notices:
                 job.examples = encoded_by(self._predictor, job.inputs, job.options)
             job.warnings = [notice.getMessage() for notice in notices]
+            for place, example in enumerate(job.examples):
+                if (parts := len(sequences_of(example))) > (most := self._limits.max_inputs):
+                    raise FinetuneError(
+                        f"Input {place} has {parts} windows or texts, and may have {most} (--max-inputs). Split it."
+                    )
         except FinetuneError as error:
             job.refusal = 422, str(error)
         except Exception as error:  # JSON can hold shapes that no codec expects

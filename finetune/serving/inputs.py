@@ -1,6 +1,10 @@
 """What a served model takes."""
 
+import json
+
+from finetune.prediction.base import BasePredictor, codec_of, task_name_of
 from finetune.schema import Json
+from finetune.serving.batching import Refused
 from finetune.tasks.codec import Codec
 from finetune.tasks.spec import BUILT_IN
 
@@ -20,14 +24,21 @@ def description_of(task: str, codec: Codec) -> Json:
         "task": task or None,
         "labels": codec.head.get("labels", codec.head.get("tags")),
         "input": {name: ["...", "..."] if name == "choices" else "..." for name in fields} or "...",
-        "options": codec.options,
+        "options": [name for name in codec.options if name != "min_precision" or "calibration" in codec.saved],
         "max_length": codec.tokenizing and codec.tokenizing.max_length,
         "calibrated": "calibration" in codec.saved,
     }
 
 
-def plain_inputs(task: str, inputs: list) -> list:
+def plain_inputs(predictor: BasePredictor, inputs: list) -> list:
     """Rows without what a built-in task does not read. Token ids and the like could spoil a shared batch."""
-    if task not in BUILT_IN:
+    if (task := task_name_of(predictor)) not in BUILT_IN:
         return inputs
-    return [{key: row[key] for key in _READ & row.keys()} if isinstance(row, dict) else row for row in inputs]
+    form = description_of(task, codec_of(predictor))["input"]
+    reads_one_text = len(codec_of(predictor).saved.get("columns", {}).get("text", ())) == 1 and form == "..."
+    rows = [{key: row[key] for key in _READ & row.keys()} if isinstance(row, dict) else row for row in inputs]
+    for place, row in enumerate(rows):
+        is_unread = isinstance(row, dict) and (row.keys() <= {"id"} or (reads_one_text and "text_pair" in row))
+        if is_unread or not isinstance(row, str | list | dict):
+            raise Refused(422, f"Input {place} is not of this model's form, which is {json.dumps(form)}.")
+    return rows

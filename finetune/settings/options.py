@@ -92,7 +92,9 @@ class Settings:
                 for item in value if isinstance(value, tuple) else [value]:
                     _check_bounds(item, each.metadata["bounds"])
             except ValueError as wanted:
-                raise OptionError(f"{flag(each.name)} ({each.name}=)", f"must be {wanted}, not {value!r}.") from None
+                raise OptionError(
+                    f"{flag(each.name)} ({each.name}=)", f"must be {wanted}, not {value!r:.200}."
+                ) from None
             object.__setattr__(self, each.name, value)
 
 

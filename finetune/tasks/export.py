@@ -186,13 +186,13 @@ class Export(ABC):
         return self.model(self.upstream.collate(examples))[1]
 
     def texts(self, with_long: bool = True) -> list[str]:
-        """Of unlike lengths, in the model's own words. The long one has to be cut; a long limit would be slow."""
+        """Of unlike lengths, in the model's own words. The long one has to be cut, unless that would be slow."""
         tokenizer, draw, limit = self.upstream.tokenizer, random.Random(0), self.upstream.max_length
         ids = draw.sample(range(len(tokenizer)), min(len(tokenizer), 300))
         decoded = (tokenizer.decode([each], skip_special_tokens=True).strip() for each in ids)
         words = [word for word in decoded if word.isalpha()] or _SENTENCE.split()
         least = paths_of(self.upstream).shortest_row
-        counts = [least + 1, least + 6, *([limit + 3] if with_long and limit <= _LONGEST_PROBE else [])]
+        counts = [least + 1, least + 6, *[min(limit, _LONGEST_PROBE) + 3] * with_long]
         return [_SENTENCE, *(" ".join(draw.choices(words, k=count)) for count in counts)]
 
 

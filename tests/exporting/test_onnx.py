@@ -213,8 +213,23 @@ def test_a_head_that_computes_something_else_fails_the_check(tmp_path):
 
 def test_a_damaged_folder_is_one_error(exported, tmp_path):
     (tmp_path / "finetune_onnx.json").write_bytes((exported / "finetune_onnx.json").read_bytes())
-    with pytest.raises(finetune.FinetuneError, match="Copy all its files again"):
+    with pytest.raises(finetune.FinetuneError, match=r"lacks model.onnx and tokenizer.json"):
         finetune.load(tmp_path)
+    for name in ("model.onnx", "tokenizer.json"):
+        (tmp_path / name).write_bytes((exported / name).read_bytes()[:99])
+    with pytest.raises(finetune.FinetuneError, match="is damaged"):
+        finetune.load(tmp_path)
+    with pytest.raises(finetune.FinetuneError, match="Give its folder"):
+        finetune.load(exported / "model.onnx")
+
+
+def test_int8_never_takes_learnt_rows_for_unseen_ones(bert_folder, tmp_path, capsys):
+    file = tiny.write_csv(tmp_path / "train.csv", tiny.rows(40))
+    finetune.train(model=bert_folder, train=file, recipe="plain", max_steps=1, output=tmp_path / "run")
+    command = ["export", str(tmp_path / "run"), str(tmp_path / "onnx"), "--format", "onnx", "--int8", "--max-loss", "1"]
+    tiny.write_csv(file, tiny.rows(45))
+    assert main(command) == 1 and "training file has changed" in capsys.readouterr().err
+    assert main([*command, "--data", str(file)]) == 0 and "rows that the model has learnt" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -82,6 +82,24 @@ def test_a_student_with_another_tokenizer_learns_from_unlabelled_texts_what_its_
     )
 
 
+def test_texts_that_the_teacher_cuts_get_one_warning(bert_folder, tmp_path, capsys):
+    start = partial(finetune.train, model=bert_folder, train=ROWS, max_steps=1, dev_fraction=0)
+    start(output=tmp_path / "teacher", max_length=8, recipe="plain")
+    capsys.readouterr()
+    start(
+        output=tmp_path / "run",
+        teacher=tmp_path / "teacher",
+        unlabelled=[{"text": f"{n} a a a a a a"} for n in range(300)],
+    )
+    told = capsys.readouterr().err
+    assert told.count("The teacher read only the start of 300 of 306 texts") == 1 and "were cut" not in told
+
+
+def test_inspect_takes_unlabelled_texts_for_a_teacher(teachers, tmp_path):
+    rows, texts = as_task(ROWS, "multilabel"), tiny.write_csv(tmp_path / "texts.csv", TEXTS)
+    assert finetune.inspect(rows, unlabelled=texts, teacher=teachers["multilabel"])["task"] == "multilabel"
+
+
 def test_it_resumes_exactly_even_when_the_teacher_is_gone(teachers, bert_folder, tmp_path):
     teacher = shutil.copytree(teachers["classification"], tmp_path / "teacher")
     options = {

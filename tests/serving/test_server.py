@@ -146,6 +146,20 @@ def test_it_describes_itself_and_asks_for_its_key(server):
     assert server.metric("requests_total") >= 4
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("/predict", {"text": "a"}, 422, 'looks like {"inputs": ["..."]}'),
+        ("/predict", {"inputs": ["a", {"body": "a"}]}, 422, "Input 1 is not of this model's form"),
+        ("/predict", None, 405, "a POST to /predict"),
+        ("/v1/embeddings", {"input": "a"}, 404, "a POST to /predict"),
+    ],
+)
+def test_a_refusal_says_what_to_send(path, body, status, message, server):
+    found, content = server.ask(path, body)
+    assert found == status and message in content["error"]["message"]
+
+
 @pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on PATH")
 def test_the_page_answers_in_a_browser_and_markup_stays_text(server, folder):
     from playwright.sync_api import expect, sync_playwright
@@ -187,12 +201,38 @@ def test_waiting_requests_share_a_batch_a_full_queue_refuses_and_sigterm_finishe
         assert [each.result()[0] for each in waiting] == [200] * 4
         assert (server.metric("batch_inputs_count"), server.metric("batch_inputs_sum")) == (2, 4)
 
+        (first,) = held([])
+        leaving = http.client.HTTPConnection("127.0.0.1", server.port)
+        leaving.request("POST", "/predict", '{"inputs": ["a"]}', {"Authorization": "Bearer k"})
+        wait_until(lambda: server.metric("waiting_inputs") == 1)
+        leaving.close()
+        wait_until(lambda: server.metric("waiting_inputs") == 0)
+        (tmp_path / "hold").unlink()
+        assert first.result()[0] == 200
+
         waiting = held(["red", "a " * 7, "owl"])
         server.process.send_signal(signal.SIGTERM)
         time.sleep(0.3)
         (tmp_path / "hold").unlink()
         assert [each.result()[0] for each in waiting] == [200, 200, 500, 200]
         assert server.process.wait() == 0 and "secret" not in server.log.read_text()
+
+
+def test_a_client_that_reads_nothing_does_not_keep_it_from_stopping(folder, tmp_path):
+    (tmp_path / "soon.py").write_text("from finetune.serving import server\nserver._SECONDS_TO_READ_AN_ANSWER = 1")
+    body = json.dumps({"inputs": ["a"] * 256, "top_k": 3, "probabilities": True}).encode()
+    head = b"POST /predict HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer k\r\nContent-Length: %d\r\n\r\n" % len(body)
+    with serving(folder / "onnx", tmp_path, "--plugin", "soon.py") as server, socket.socket() as stuck:
+        stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        stuck.connect(("127.0.0.1", server.port))
+        stuck.sendall((head + body) * 70)
+        counts = [0]
+        while len(counts) < 3 or counts[-1] != counts[-2]:  # until its buffers are full
+            time.sleep(0.3)
+            counts.append(server.metric("batch_inputs_count"))
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.process.poll() is not None)
+        assert counts[-1] < 70 and server.process.poll() == 0
 
 
 def test_openais_client_reads_the_embeddings(tmp_path):
@@ -209,6 +249,8 @@ def test_openais_client_reads_the_embeddings(tmp_path):
         assert answer.usage.total_tokens == 8
         with pytest.raises(openai.UnprocessableEntityError, match="16 dimensions"):
             client.embeddings.create(model="any", input="a", dimensions=4)
+        status, refusal = server.ask("/predict", {"inputs": [["a"] * 257]})
+        assert status == 422 and "Input 0 has 257 windows or texts" in refusal["error"]["message"]
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -221,6 +263,8 @@ def test_every_task_answers_the_input_that_info_shows(task, tmp_path):
         assert client.post("/predict", json={"inputs": [given]}).json() == json.loads(
             json.dumps(model.predict([given]))
         )
+        if task == "classification":
+            assert client.post("/predict", json={"inputs": [{"text": "a", "text_pair": "b"}]}).status_code == 422
 
 
 def test_a_taken_port_and_an_empty_key_are_one_error(server, folder, capsys, monkeypatch):
