@@ -97,7 +97,9 @@ def test_texts_that_the_teacher_cuts_get_one_warning(bert_folder, tmp_path, caps
 
 def test_inspect_takes_unlabelled_texts_for_a_teacher(teachers, tmp_path):
     rows, texts = as_task(ROWS, "multilabel"), tiny.write_csv(tmp_path / "texts.csv", TEXTS)
-    assert finetune.inspect(rows, unlabelled=texts, teacher=teachers["multilabel"])["task"] == "multilabel"
+    with pytest.raises(finetune.FinetuneError, match="not for the task multilabel"):
+        finetune.inspect(rows, task="multilabel", unlabelled=texts)
+    finetune.inspect(rows, task="multilabel", unlabelled=texts, teacher=teachers["multilabel"])
 
 
 def test_it_resumes_exactly_even_when_the_teacher_is_gone(teachers, bert_folder, tmp_path):
