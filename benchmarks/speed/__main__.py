@@ -1,8 +1,10 @@
 """Time us and `transformers.Trainer` side by side, and print the table of docs/benchmarks.md.
 
     python benchmarks/speed DATA [NAME ...]
+    python benchmarks/speed DATA --pack DIR
 
 DATA holds banking77/ and wikitext2/ (see docs/scores.md). Each side runs in a process of its own, in turns.
+A packed DIR serves as DATA for the GPU's parts, with no network. On a CPU those parts are only rehearsed.
 """
 
 from __future__ import annotations
@@ -11,23 +13,22 @@ import argparse
 import csv
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from sides import measure
-from workloads import MINILM, WORKLOADS, Workload, ceilings, floor_seconds
-
-from finetune.runtime.precision import automatic_precision
+from workloads import MINILM, WORKLOADS, Workload, ceilings, floor_seconds, pack, workload_named
 
 MINILM_WIDTH = 384
+ROOT = Path(__file__).resolve().parents[2]
+GPU_TESTS = ("tests/training/test_gpu.py", "tests/training/test_graphs.py")
 NAMES = {"defaults": "Trainer", "tuned": "Trainer, tuned", "compiled": "Trainer, compiled", "ours": "finetune"}
 COLUMNS = (
     "Workload",
@@ -61,7 +62,7 @@ def compare(name: str, data: Path, precisions: list[str], rounds: int) -> None:
     for _, precision, side in itertools.product(range(rounds), precisions, sides):
         runs[precision][side].append(measured(data, name, precision, side))
     for precision, found in runs.items():
-        workload = replace(WORKLOADS[name], precision=precision)
+        workload = workload_named(name, data, precision)
         peaks = tuple(map(max, zip(*found["ceilings"], strict=True)))
         floor = floor_seconds(workload, found["ours"][0]["tokens"], peaks)
         ours = statistics.median(run["seconds"] for run in found["ours"])
@@ -113,12 +114,15 @@ def whole_command(data: Path, every: int, precision: str) -> None:
 def usual_precisions(device: str) -> list[str]:
     if device == "cuda":
         return ["bf16"]
+    from finetune.runtime.precision import automatic_precision
+
     return ["fp32", "bf16"] if automatic_precision(torch.device(device), MINILM_WIDTH) == "bf16" else ["fp32"]
 
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    usual = [*(name for name, workload in WORKLOADS.items() if workload.device == device), "command"]
+    usual = [name for name, workload in WORKLOADS.items() if workload.made_for == device]
+    usual = ["tests", *usual] if device == "cuda" else [*usual, "command"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default: {', '.join(usual)}")
@@ -127,28 +131,41 @@ def main() -> None:
         "--precision",
         nargs="+",
         choices=("fp32", "bf16"),
-        default=usual_precisions(device),
         help="of both sides; predicting is always in fp32",
     )
+    parser.add_argument("--pack", type=Path, metavar="DIR", help="only write what a GPU without a network needs")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    for name in set(options.names) - {*WORKLOADS, "command"}:
+    for name in set(options.names) - {*WORKLOADS, "command", "tests"}:
         parser.error(f"there is no workload named {name}")
+    if options.pack:
+        pack(options.data, options.pack)
+        return
+    sys.path.append(str(ROOT))
+    options.precision = options.precision or usual_precisions(device)
+    paths = (ROOT, options.data.resolve() / "packages", os.environ.get("PYTHONPATH"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(each) for each in paths if each)  # so that nothing need be installed
     if options.side:
-        workload = replace(WORKLOADS[options.names[0]], precision=options.precision[0])
+        from sides import measure
+
+        workload = workload_named(options.names[0], options.data, options.precision[0])
         with tempfile.TemporaryDirectory() as output:
             is_run = options.side != "ceilings"
             found = measure(workload, options.side, options.data, Path(output)) if is_run else ceilings(workload)
         print(json.dumps(found))
         return
     machine = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    for name in options.names or usual:
+    print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}\n", flush=True)
+    names = options.names or usual
+    if "tests" in names and subprocess.run([sys.executable, "-m", "pytest", "-q", *GPU_TESTS], cwd=ROOT).returncode:
+        raise SystemExit("The tests failed, so nothing was timed.")
+    if WORKLOADS.keys() & names:
+        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
+    for name in names:
         if name == "command":
             for precision in options.precision:
                 whole_command(options.data, 4 if device == "cpu" else 1, precision)
-        else:
+        elif name != "tests":
             precisions = ["fp32"] if WORKLOADS[name].job == "predict" else options.precision
             compare(name, options.data, precisions, options.rounds)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from workloads import CLASSES, Workload, now, read_banking77, token_rows
+from workloads import CLASSES, Workload, config_of, now, read_banking77, token_rows
 
 import finetune
 import heads
@@ -23,12 +23,26 @@ def measure(workload: Workload, side: str, data: Path, output: Path) -> dict[str
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     torch.manual_seed(0)
-    if workload.job == "language":
-        model = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
-    else:
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(workload.model, num_labels=CLASSES)
+    model = _model(workload)
     found = (_predict if workload.job == "predict" else _train)(workload, side, model, tokenizer, data, output)
     return {"peak_bytes": _peak_bytes(workload)} | found
+
+
+def _model(workload: Workload) -> Any:
+    """A GPU's has random weights: they take as long, and need not be carried to a machine without a network."""
+    is_language = workload.job == "language"
+    kind = transformers.AutoModelForCausalLM if is_language else transformers.AutoModelForSequenceClassification
+    if workload.made_for == "cpu":
+        return kind.from_pretrained(workload.model, config=config_of(workload), dtype=torch.float32)
+    model = kind.from_config(config_of(workload), dtype=torch.float32)
+    if not workload.lora:
+        return model
+    import peft
+
+    return peft.get_peft_model(
+        model,
+        peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear"),
+    )
 
 
 def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path) -> dict[str, Any]:
@@ -60,7 +74,7 @@ def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path
             scheduler="constantlr",
             device=workload.device,
             precision=workload.precision,
-            execution="compiled" if workload.device == "cuda" else "auto",  # as a long run would be
+            execution="compiled" if workload.made_for == "cuda" else "auto",  # as a long run would be
         ).fit()
         losses = [json.loads(line)["loss_train"] for line in (output / "metrics.jsonl").read_text().splitlines()]
         losses = losses[workload.warm_up : workload.warm_up + workload.steps]
@@ -106,10 +120,10 @@ def _predict(workload: Workload, side: str, model: Any, tokenizer: Any, data: Pa
 
 
 def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: Path, **options: Any) -> Any:
-    on_gpu, multiple = workload.device == "cuda", None
+    multiple = None
     if side != "defaults":
         options["train_sampling_strategy"] = "group_by_length"
-        if on_gpu:
+        if workload.made_for == "cuda":
             multiple, options["logging_nan_inf_filter"] = 8, False
             torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new shape
     if side == "compiled":
@@ -123,7 +137,7 @@ def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: 
         lr_scheduler_type="constant",
         weight_decay=0.01,
         bf16=workload.precision == "bf16",
-        use_cpu=not on_gpu,
+        use_cpu=workload.device == "cpu",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

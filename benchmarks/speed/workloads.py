@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import csv
+import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ import torch
 import transformers
 
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLASSES = 77
+FILES = ("banking77/train.csv", "wikitext2/valid.txt")
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    device: str
+    made_for: str  # "cpu" or "cuda"
     model: str
     data: str  # "banking77" or "long"
     batch_size: int
@@ -28,10 +31,20 @@ class Workload:
     warm_up: int = 0
     steps: int = 0
     precision: str = "fp32"  # of every side
+    lora: bool = False
+
+    @property
+    def device(self) -> str:
+        return self.made_for if torch.cuda.is_available() else "cpu"
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """A GPU's workload on a CPU. It shows only that the code runs."""
+        return self.device != self.made_for
 
     @property
     def sides(self) -> list[str]:
-        is_compiled = self.device == "cuda" and self.job == "classify"
+        is_compiled = self.made_for == "cuda" and self.job == "classify"
         return ["defaults", "compiled" if is_compiled else "tuned", "ours"]
 
 
@@ -45,17 +58,39 @@ WORKLOADS = {
     "predict": Workload("CPU, predicting the Banking77 test set", "cpu", MINILM, "banking77", 32, "predict"),
     "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, warm_up=60, steps=100),
     "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, warm_up=60, steps=100),
-    "llama": Workload(
-        "GPU, 135M Llama, long-tailed, batch 16",
-        "cuda",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "long",
-        16,
-        "language",
-        20,
-        100,
+    "llama": Workload("GPU, 135M Llama, long-tailed, batch 16", "cuda", LLAMA, "long", 16, "language", 20, 100),
+    "lora": Workload(
+        "GPU, 135M Llama with LoRA, long-tailed, batch 16", "cuda", LLAMA, "long", 16, "language", 20, 100, lora=True
     ),
 }
+
+
+def pack(data: Path, target: Path) -> None:
+    """What the GPU's parts need beyond the usual libraries, in a few megabytes."""
+    import chardet
+
+    compiled = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")  # it runs without, on any Python
+    shutil.copytree(chardet.__path__[0], target / "packages/chardet", ignore=compiled, dirs_exist_ok=True)
+    for name in FILES:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(data / name, target / name)
+    for model in {each.model for each in WORKLOADS.values() if each.made_for == "cuda"}:
+        for kind in (transformers.AutoConfig, transformers.AutoTokenizer):
+            kind.from_pretrained(model).save_pretrained(target / "models" / model)
+
+
+def workload_named(name: str, data: Path, precision: str) -> Workload:
+    workload = replace(WORKLOADS[name], precision=precision)
+    if workload.is_rehearsal:
+        workload = replace(workload, title=f"Rehearsal of {name} on a CPU", batch_size=2, warm_up=1, steps=2)
+    packed = data / "models" / workload.model
+    return replace(workload, model=str(packed)) if packed.is_dir() else workload
+
+
+def config_of(workload: Workload) -> Any:
+    config = transformers.AutoConfig.from_pretrained(workload.model, num_labels=CLASSES)
+    config.update({"num_hidden_layers": 1} if workload.is_rehearsal else {})
+    return config
 
 
 def read_banking77(path: Path) -> tuple[list[str], list[int]]:
@@ -108,13 +143,14 @@ def ceilings(workload: Workload) -> tuple[float, float]:
 def floor_seconds(workload: Workload, tokens: float, peaks: tuple[float, float]) -> float:
     """The products with the weights for real tokens alone, and the optimizer's seven passes over the weights."""
     kind = transformers.AutoModelForCausalLM if workload.job == "language" else transformers.AutoModel
-    config = transformers.AutoConfig.from_pretrained(workload.model)
     with torch.device("meta"):
-        model = kind.from_config(config)
+        model = kind.from_config(config_of(workload))
     layers = (each for name, each in model.named_modules() if "pooler" not in name)
     in_products = sum(each.weight.numel() for each in layers if isinstance(each, torch.nn.Linear | transformers.Conv1D))
     if workload.job == "predict":
         return 2 * in_products * tokens / peaks[0]
+    if workload.lora:  # frozen weights need no gradient and no optimizer
+        return 4 * in_products * tokens / peaks[0]
     return 6 * in_products * tokens / peaks[0] + 28 * model.num_parameters() / peaks[1]
 
 

@@ -1,13 +1,14 @@
-"""What only a GPU can show."""
+"""What only a GPU can show. The last test also runs without one, so that it is known to work."""
 
 import pytest
 import tiny
 import torch
+from broken_runs import step_by_step
 from process_scenarios import train
 
 import finetune
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def run(output, **options):
@@ -15,6 +16,7 @@ def run(output, **options):
     return train(output, tiny.classifier(dropout=0.1), tiny.rows(48), **options)
 
 
+@needs_gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_gpu_run_learns_and_resumes(precision, tmp_path):
     whole = run(tmp_path / "whole", precision=precision)
@@ -30,6 +32,7 @@ def test_a_gpu_run_learns_and_resumes(precision, tmp_path):
     ]
 
 
+@needs_gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama", "mpnet"])
 def test_a_gpu_predicts_as_the_cpu_does(family, precision):
@@ -38,3 +41,23 @@ def test_a_gpu_predicts_as_the_cpu_does(family, precision):
     on_gpu = finetune.Predictor(tiny.classifier(family).cuda(), precision=precision).predict(texts)
     tolerance = 1e-4 if precision == "fp32" else 0.03
     assert [each["score"] for each in on_gpu] == pytest.approx([each["score"] for each in on_cpu], abs=tolerance)
+
+
+@pytest.mark.parametrize("kind", ["lora", "heads", "few labels", "folds"])
+def test_each_kind_of_run_resumes_and_then_predicts_alike_on_the_cpu(kind, bert_folder, tmp_path):
+    rows, device = tiny.rows(30), "cuda" if torch.cuda.is_available() else "cpu"
+    lengths = {"train": [row | {"label": len(row["text"]) / 10} for row in rows], "task": "regression"}
+    options = {"model": bert_folder, "device": device, "precision": "fp32", "max_steps": 2} | {
+        "lora": {"train": rows, "lora": True},
+        "heads": {"heads": {"topic": {"train": rows}, "length": lengths}},
+        "few labels": {"train": rows},
+        "folds": {"train": rows, "folds": 2},
+    }[kind]
+    finetune.train(output=tmp_path / "whole", **options)
+    assert step_by_step(lambda **launch: finetune.train(output=tmp_path / "broken", **options, **launch))[1] > 0
+
+    def scores(name, device):
+        model = finetune.load(tmp_path / name, device=device, head_name="topic" if kind == "heads" else None)
+        return [each["score"] for each in model.predict([row["text"] for row in rows])]
+
+    assert scores("broken", device) == pytest.approx(scores("whole", "cpu"), abs=1e-3)
