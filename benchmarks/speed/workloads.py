@@ -15,7 +15,7 @@ import torch
 import transformers
 
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
-LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MPNET, LLAMA = "sentence-transformers/all-mpnet-base-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLASSES = 77
 FILES = ("banking77/train.csv", "wikitext2/valid.txt")
 
@@ -52,6 +52,7 @@ class Workload:
 # makes do with a data set of one short cycle.
 WORKLOADS = {
     "minilm": Workload("CPU, MiniLM-L6, Banking77, batch 32", "cpu", MINILM, "banking77", 32, warm_up=3, steps=50),
+    "mpnet": Workload("CPU, MPNet-base, Banking77, batch 32", "cpu", MPNET, "banking77", 32, warm_up=3, steps=50),
     "gpt2": Workload(
         "CPU, distilgpt2, long-tailed, batch 4", "cpu", "distilbert/distilgpt2", "long", 4, "language", 1, 8
     ),

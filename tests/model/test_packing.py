@@ -255,3 +255,12 @@ def test_truncated_texts_are_counted_once(container, tmp_path, capsys):
     assert printed.count("2 of 5 training texts") == 1
     assert printed.count("1 of 3 evaluation texts") == 1
     assert upstream.encode(rows)[3]["input_ids"] == [0, *[tiny.VOCABULARY.index("cat")] * 6, 2]
+
+
+def test_mpnet_keeps_its_bias_under_dropout_and_runs_padded_for_a_hook():
+    upstream, reference = with_reference("mpnet", attention_probs_dropout_prob=1e-12)  # which drops nothing
+    found, expected = our_states(upstream.train(), token_rows()), plain_states(reference, token_rows())
+    assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert_close(gradients(upstream.transformer, found), gradients(reference, expected), atol=2e-6, rtol=1e-3)
+    reference.encoder.register_forward_hook(lambda *_: None)
+    assert finetune.Upstream(reference, tiny.tokenizer()).choose_path() == "padded"

@@ -6,6 +6,7 @@ PACKED = {
     "xlm-roberta": {},
     "distilbert": {},
     "electra": {},
+    "mpnet": {},
     "gpt2": {},
     "llama": {},
     "qwen3": {},
@@ -13,7 +14,6 @@ PACKED = {
     "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2},
 }
 PADDED = {
-    "mpnet": {},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
     "t5": {"initializer_factor": 1.0},
 }

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ from finetune.model.collation import fill_of
 from finetune.model.fast.attention import packed_attention_for
 from finetune.model.fast.flash_attention import FlashAttention
 from finetune.model.fast.grouped_attention import GroupedAttention, Pattern
-from finetune.model.fast.swaps import Swaps
+from finetune.model.fast.swaps import Swap, Swaps
 from finetune.model.vocabulary import table_size
 from heads.layout import Layout
 
@@ -36,6 +38,15 @@ def first_position(encoder: PreTrainedModel) -> int:
 def has_position_table(model: PreTrainedModel) -> bool:
     """Rotary and relative positions have no hard end, but a learnt table has."""
     return any(name.endswith(("position_embeddings", "embed_positions", "wpe")) for name, _ in model.named_modules())
+
+
+def own_packing(encoder: PreTrainedModel) -> ModuleType | None:
+    """The code for a family whose attention transformers cannot replace. No flash kernel serves it."""
+    return import_module("finetune.model.fast.mpnet") if encoder.config.model_type == "mpnet" else None
+
+
+def packing_swaps(encoder: PreTrainedModel) -> list[Swap]:
+    return own.swaps_for(encoder) if (own := own_packing(encoder)) else packed_attention_for(encoder.config)
 
 
 def run_packed(
@@ -60,16 +71,18 @@ def attention_shapes(encoder: PreTrainedModel) -> set[tuple[torch.Size, ...]]:
         shapes.add(tuple(states.shape[1:] for states in (query, key, value)))
         return attend(query, key, value, pattern)
 
-    with probing(encoder), Swaps(packed_attention_for(encoder.config)).applied():
+    with probing(encoder), Swaps(packing_swaps(encoder)).applied():
         _run_with(kernel, encoder, {"input_ids": torch.zeros_like(layout.positions)}, layout)
     return shapes
 
 
 def _run_with(kernel: Callable[..., Tensor], encoder: PreTrainedModel, inputs: TokenInputs, layout: Layout) -> Tensor:
     row = {"position_ids": layout.positions + first_position(encoder), **inputs}
+    batch = {name: values[None] for name, values in row.items()}
+    if own := own_packing(encoder):
+        return own.run(encoder, kernel, max(group.mask.shape[1] for group in layout.groups), **batch).squeeze(0)
     # transformers hands a 4D mask on as it is; without one it would build a tokens x tokens mask.
     placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=layout.positions.device)
-    batch = {name: values[None] for name, values in row.items()}
     return _states(encoder, **batch, attention_mask=placeholder, packed_kernel=kernel).squeeze(0)
 
 
@@ -102,7 +115,8 @@ def run_padded(encoder: PreTrainedModel, inputs: TokenInputs, layout: Layout, pa
 
 def check_packing(encoder: PreTrainedModel, sequences: list[Tensor]) -> str | None:
     """Why `encoder` cannot run with packed attention, or None if that equals its plain forward."""
-    if not encoder._can_set_attn_implementation() or not getattr(encoder, "_supports_sdpa", False):
+    is_replaceable = encoder._can_set_attn_implementation() and getattr(encoder, "_supports_sdpa", False)
+    if not (own.can_run(encoder) if (own := own_packing(encoder)) else is_replaceable):
         return "its attention cannot be replaced"
     if "position_ids" not in inspect.signature(encoder.forward).parameters:
         return "it takes no position ids"
@@ -111,7 +125,7 @@ def check_packing(encoder: PreTrainedModel, sequences: list[Tensor]) -> str | No
     try:
         with probing(encoder):
             expected = torch.cat([_states(encoder, input_ids=sequence[None])[0] for sequence in sequences])
-            with Swaps(packed_attention_for(encoder.config)).applied():
+            with Swaps(packing_swaps(encoder)).applied():
                 found = run_packed(encoder, {"input_ids": torch.cat(sequences)}, layout)
         # The worst token, not the mean: a wrong window touches only a few.
         error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())

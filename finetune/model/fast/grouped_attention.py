@@ -17,6 +17,7 @@ class Pattern(NamedTuple):
     window: int | None
     dropout: float
     scale: float | None
+    bias: Tensor | None = None  # for the scores, `[1, heads, width, width]` of the longest sequence or more
 
 
 class _Route(NamedTuple):
@@ -98,6 +99,9 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | Non
     if is_grouped and not queries.is_cpu:  # only flash and the quadratic kernel take grouped queries there
         keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
         is_grouped = False
+    if pattern.bias is not None:
+        bias = pattern.bias[..., : queries.shape[2], : queries.shape[2]].to(queries.dtype)
+        allowed = bias.contiguous() if allowed is None else bias.where(allowed, -torch.inf)
     if not rate or is_grouped or queries.device.type != "cpu":
         return functional.scaled_dot_product_attention(
             queries, keys, values, allowed, rate, is_causal=causal, scale=pattern.scale, enable_gqa=is_grouped
@@ -108,7 +112,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | Non
     scale = queries.shape[-1] ** -0.5 if pattern.scale is None else pattern.scale
     scores = queries * scale @ keys.transpose(2, 3)
     if allowed is not None:
-        scores += torch.where(allowed, 0.0, -torch.inf)
+        scores += allowed if allowed.is_floating_point() else torch.where(allowed, 0.0, -torch.inf)
     return dropout(scores.softmax(-1), rate) @ values
 
 

@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 from finetune.model import own_head
 from finetune.model.collation import Side, collate_padded
 from finetune.model.fast import execution, flash_attention, padding
-from finetune.model.fast.attention import packed_attention_for
 from finetune.model.fast.cheap_layers import cheap_layers_for
 from finetune.model.fast.split_head import SplitHead, has_hooks
 from finetune.model.fast.swaps import Swaps
@@ -100,7 +99,7 @@ class Paths:
     def use_flash(self, dtype: torch.dtype | None) -> None:
         """Under autocast to `dtype`, if the kernel passes its check on the model's device. None turns it off."""
         self._flash = None
-        if dtype is None or self.kernel == "padded":
+        if dtype is None or self.kernel == "padded" or execution.own_packing(self.body):
             return
         if reason := flash_attention.check(execution.attention_shapes(self.body), self.model.device, dtype):
             logger.info("Attention runs in groups of like length, since the flash kernel cannot be used: %s.", reason)
@@ -149,7 +148,7 @@ class Paths:
         return execution.probe_sequences(self.body, min(self._max_length, 24), self._special_ids)[1]
 
     def _fast_swaps(self) -> Swaps:
-        return Swaps(cheap_layers_for(self.model) + (packed_attention_for(self.body.config) if self._can_pack else []))
+        return Swaps(cheap_layers_for(self.model) + (execution.packing_swaps(self.body) if self._can_pack else []))
 
     def _check(self) -> str | None:
         model = self.model
