@@ -22,7 +22,7 @@ class _Attention(MPNetSelfAttention):
         return (self.o(attention_mask(query, key, value, pattern).flatten(1)[None]),)
 
 
-def can_run(body: nn.Module) -> bool:
+def can_run(body: Any) -> bool:
     """`run` calls neither the body nor its encoder, and so would skip their hooks."""
     skipped = (body, body.encoder) if type(body) is MPNetModel else ()
     return bool(skipped) and not any(each._forward_hooks or each._forward_pre_hooks for each in skipped)
