@@ -17,10 +17,9 @@ from finetune.prediction.loading import load
 from finetune.reading.inputs import STANDARD_INPUT, is_pipe, names_in
 from finetune.schema import Json, Metadata, Row
 from finetune.scores import numbers_of, without_intervals
-from finetune.scoring.intervals import Resampled, verdict
+from finetune.scoring.intervals import RESAMPLES_TO_COMPARE, Resampled, verdict
 from finetune.texts import clipped
 
-_RESAMPLES = 50
 _FOR_LOADING = ("device", "batch_size", "precision", "head_name")
 _OF_A_PREDICTION = ("prediction", "confidence")
 _SHOWN_ROWS, _LONGEST_CELL = 10, 100
@@ -48,7 +47,7 @@ def compare(
         destinations.guard(output, "--output (output=)", models=names, data=names_in(data) or ())
         check_output(Path(output), overwrite)
     loading = {name: options.pop(name) for name in _FOR_LOADING if name in options}
-    request = Request(evaluator, None, count_unknown_labels, gives_details=True, resamples=_RESAMPLES)
+    request = Request(evaluator, None, count_unknown_labels, gives_details=True, resamples=RESAMPLES_TO_COMPARE)
     found, parts = dict[str, _Outcome](), list(parts)
 
     def score(name: str, **reading: object) -> None:

@@ -21,6 +21,7 @@ from finetune.storage import sealed
 from finetune.storage.mirror import Mirror, child_url
 from finetune.storage.run_folder import RunFolder
 from finetune.storage.store import Store
+from finetune.tasks.codec import without
 from finetune.tracking.logs import PROGRESS, run_log
 from finetune.trainer.trainer import Caller
 from finetune.training.loop import Loop
@@ -145,7 +146,7 @@ def _course(command: Json, splits: Splits) -> Json:
     (data,) = splits.heads.values()
     dev = data.dev.values() if isinstance(data.dev, dict) else [data.dev or ()]
     sets = (data.training.rows, *dev, data.unlabelled)
-    rows = digest({key: value for key, value in row.items() if key != "origin"} for each in sets for row in each)
+    rows = digest(without(row, "origin") for each in sets for row in each)
     fixed = {flag(name): each for name, each in command.items() if name not in {*_FREE_TO_CHANGE, *_FILES, "search"}}
     space = (command.get("search") or {}).get("space")
     return _without_folders(fixed | {"the data": rows, "what is searched": space})

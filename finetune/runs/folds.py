@@ -25,7 +25,7 @@ from finetune.runtime.processes import choose_device
 from finetune.runtime.randomness import permutation
 from finetune.schema import Calibration, Example, Result, Row, Scored
 from finetune.scores import format_scores, numbers_of, plain_scores
-from finetune.scoring.calibration import most_novelty
+from finetune.scoring.calibration import MOST_HELD_OUT, most_novelty
 from finetune.scoring.judging import Inferred
 from finetune.settings.options import RunSettings, flag
 from finetune.settings.times import format_duration
@@ -37,7 +37,7 @@ from finetune.trainer.trainer import Caller
 from finetune.training.selection import Selection
 
 _NEED_DEV_DATA = ("patience", "min_improvement", "min_epochs", "eval_steps", "eval_epochs", "keep")
-_TRIED_ROWS, _MOST_SEEN, _MOST_HELD_OUT = 16, 20_000, 300
+_TRIED_ROWS, _MOST_SEEN = 16, 20_000
 
 
 def cross_validate(settings: RunSettings, splits: Splits, caller: Caller) -> Result:
@@ -152,7 +152,7 @@ def _novelties(model: Model, train: Rows, scored: Scored) -> list[float]:
             return list(task.codec.encode([train[i] for i in permutation(len(train), 0, "sample")[:_MOST_SEEN]]))
 
     centres = task.centres(seen)
-    return task.novelties(spread(scored.examples, _MOST_HELD_OUT), centres).tolist() if centres else []
+    return task.novelties(spread(scored.examples, MOST_HELD_OUT), centres).tolist() if centres else []
 
 
 def _write_tables(parent: Parent, evaluation: Evaluation, scored: Scored, folds: np.ndarray) -> None:

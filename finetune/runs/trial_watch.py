@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 
 from finetune.schema import Scores, State
+from finetune.scoring.intervals import RESAMPLES_TO_COMPARE
 from finetune.training.callbacks import Callback, Run
 from finetune.training.loop import Loop
-
-_RESAMPLES = 50
 
 
 class TrialWatch(Callback):
@@ -20,7 +19,7 @@ class TrialWatch(Callback):
     def follow(self, loop: Loop) -> None:
         self._loop = loop
         assert loop.judge.scorer is not None
-        loop.judge.scorer.resample_at_least(_RESAMPLES)
+        loop.judge.scorer.resample_at_least(RESAMPLES_TO_COMPARE)
 
     def on_evaluation_end(self, run: Run, scores: Scores) -> None:
         selection, scorer = self._loop.judge.selection, self._loop.judge.scorer

@@ -14,6 +14,7 @@ Answers = Callable[[float], tuple[np.ndarray, np.ndarray]]
 """At a temperature: the score of each answer, and whether it is right."""
 
 FEWEST_ROWS = 25
+MOST_HELD_OUT = 300  # rows of a model that set its limit of novelty
 REMEDY = f"Train with --folds 5, or with {FEWEST_ROWS} or more rows as --dev"
 
 _WIDEST_LOG, _LOG_STEP = 4, 0.02  # of temperatures; steps keep rounding in the logits from showing

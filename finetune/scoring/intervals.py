@@ -14,6 +14,7 @@ import numpy as np
 from evaluators.base import is_greater_better
 from finetune.scores import interval_names
 
+RESAMPLES_TO_COMPARE = 50  # where models are compared, even if their evaluator asks for none
 _CONFIDENCE = 0.95
 _FEWEST_PARTS, _ROWS_TO_SCORE = 20, 50_000  # over all calls
 _ROWS_TO_SCORE_ALONE = 100  # in a part

@@ -117,7 +117,9 @@ class _Service:
     async def _answer(self, request: Request, inputs: list, options: Json) -> Job:
         if len(inputs) > self._settings.max_inputs:
             raise Refused(422, f"A request may have {self._settings.max_inputs} inputs (--max-inputs). Split it.")
-        job = await self.batches.answer(plain_inputs(self._predictor, inputs), options, request.is_disconnected)
+        job = await self.batches.answer(
+            plain_inputs(self._predictor, self._described["input"], inputs), options, request.is_disconnected
+        )
         self._truncated.inc(len(job.truncated))
         return job
 

@@ -30,11 +30,10 @@ def description_of(task: str, codec: Codec) -> Json:
     }
 
 
-def plain_inputs(predictor: BasePredictor, inputs: list) -> list:
+def plain_inputs(predictor: BasePredictor, form: object, inputs: list) -> list:
     """Rows without what a built-in task does not read. Token ids and the like could spoil a shared batch."""
-    if (task := task_name_of(predictor)) not in BUILT_IN:
+    if task_name_of(predictor) not in BUILT_IN:
         return inputs
-    form = description_of(task, codec_of(predictor))["input"]
     reads_one_text = len(codec_of(predictor).saved.get("columns", {}).get("text", ())) == 1 and form == "..."
     rows = [{key: row[key] for key in _READ & row.keys()} if isinstance(row, dict) else row for row in inputs]
     for place, row in enumerate(rows):

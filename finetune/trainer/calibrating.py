@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from finetune.notices import logger
 from finetune.objective import Objective
 from finetune.schema import Calibration, Example, Scored
-from finetune.scoring.calibration import FEWEST_ROWS, most_novelty
+from finetune.scoring.calibration import FEWEST_ROWS, MOST_HELD_OUT, most_novelty
 from finetune.scoring.scorers import DevScorer
 from finetune.tasks.codec import CalibratedCodec
 from finetune.tasks.model import TaskModel
 from finetune.texts import spread
-
-_MOST_HELD_OUT = 300  # for the limit of novelty
 
 
 @dataclass
@@ -31,7 +29,7 @@ class HeadCalibrator:
         if not found or self.has_own_collator or not (centres := self.task.centres(seen)):
             return found or None
         if scored and scored.examples:
-            novelties = self.task.novelties(spread(scored.examples, _MOST_HELD_OUT), centres)
+            novelties = self.task.novelties(spread(scored.examples, MOST_HELD_OUT), centres)
             found = found | {"most_novelty": most_novelty(novelties)}
         return found | {"centres": centres} if "most_novelty" in found else found
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.models.mpnet.modeling_mpnet import MPNetModel, MPNetSelfAttention
 
 from finetune.model.fast.grouped_attention import Pattern
-from finetune.model.fast.swaps import Swap
+from finetune.model.fast.swaps import Swap, has_hooks
 
 
 class _Attention(MPNetSelfAttention):
@@ -24,8 +24,7 @@ class _Attention(MPNetSelfAttention):
 
 def can_run(body: Any) -> bool:
     """`run` calls neither the body nor its encoder, and so would skip their hooks."""
-    skipped = (body, body.encoder) if type(body) is MPNetModel else ()
-    return bool(skipped) and not any(each._forward_hooks or each._forward_pre_hooks for each in skipped)
+    return type(body) is MPNetModel and not (has_hooks(body) or has_hooks(body.encoder))
 
 
 def swaps_for(body: nn.Module) -> list[Swap]:

@@ -11,8 +11,8 @@ from finetune.model import own_head
 from finetune.model.collation import Side, collate_padded
 from finetune.model.fast import execution, flash_attention, padding
 from finetune.model.fast.cheap_layers import cheap_layers_for
-from finetune.model.fast.split_head import SplitHead, has_hooks
-from finetune.model.fast.swaps import Swaps
+from finetune.model.fast.split_head import SplitHead
+from finetune.model.fast.swaps import Swaps, has_hooks
 from finetune.notices import logger
 from finetune.schema import Example
 from heads.layout import Features, Layout, padded_view

@@ -14,6 +14,7 @@ from finetune.model import global_attention, own_head
 from finetune.model.collation import collate_padded, to_device
 from finetune.model.fast import execution
 from finetune.model.fast.chunked_loss import chunked_cross_entropy
+from finetune.model.fast.swaps import has_hooks
 from heads.labels import IGNORED_LABEL
 from heads.layout import Features, Layout, find_labels, padded_view
 
@@ -157,10 +158,6 @@ def _with(module: PreTrainedModel, stand_ins: Mapping[nn.Module, nn.Module]) -> 
     changed = copy.copy(module)
     changed._modules = children
     return changed
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _targets(labels: Tensor) -> Features:

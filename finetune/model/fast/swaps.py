@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from torch import Tensor, autograd
+from torch import Tensor, autograd, nn
 
 Swap = tuple[object, str, object]
 """An object, one of its attributes, and our value for it."""
@@ -47,3 +47,7 @@ class Swaps:
 
         if output.grad_fn is not None:
             output.grad_fn.register_prehook(apply)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
