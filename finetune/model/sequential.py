@@ -15,12 +15,15 @@ from torch import nn
 
 from finetune.errors import FinetuneError
 from finetune.model import saving
+from finetune.model.fast.lean_encoder import first_tokens_only
+from finetune.model.fast.swaps import has_hooks
 from finetune.model.folders import module_folders
 from finetune.model.upstream import Upstream, adapter_of, marked_for
 from finetune.runtime.ranks import is_main_process
 from finetune.schema import Json, Metadata
 from heads import EmptyHeads, storage
 from heads.layout import Features, padded_view
+from heads.pooling import Pooling
 from heads.storage import PathLike
 
 
@@ -47,8 +50,9 @@ class Model(nn.Sequential):
 
     def forward(self, features: Any) -> Any:
         features = marked_for(self.head, self.upstream, features)
-        for module in self:
-            features = module(view_for(module, features))
+        with first_tokens_only(len(self) == 2 and _reads_first_tokens(self.upstream, self.head)):
+            for module in self:
+                features = module(view_for(module, features))
         return features
 
     def save(self, folder: PathLike) -> None:
@@ -92,6 +96,13 @@ class Model(nn.Sequential):
         if name in branches:
             raise FinetuneError(f"This model has a head named {name!r} already. Choose another name.")
         return joined(self.upstream, branches | {name: added}, weights).train(self.training)
+
+
+def _reads_first_tokens(upstream: nn.Module, head: nn.Module) -> bool:
+    """Whether the other tokens' states reach neither the head nor any code of a script's."""
+    is_ours = type(upstream) is Upstream and saving.is_built_in(head) and not (has_hooks(upstream) or has_hooks(head))
+    pooling = getattr(head, "pooling", None)
+    return is_ours and type(pooling) is Pooling and pooling.mode == "first" and getattr(head, "body", None) is None
 
 
 def view_for(module: nn.Module, features: Any) -> Any:

@@ -7,6 +7,7 @@ PACKED = {
     "distilbert": {},
     "electra": {},
     "mpnet": {},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
     "gpt2": {},
     "llama": {},
     "qwen3": {},
@@ -14,6 +15,6 @@ PACKED = {
     "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2},
 }
 PADDED = {
-    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+    "roformer": {},
     "t5": {"initializer_factor": 1.0},
 }

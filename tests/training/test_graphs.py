@@ -88,7 +88,9 @@ def test_filler_reaches_no_pooling_and_no_body(options, device, tmp_path, caplog
     assert not notices(caplog)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama", "mistral", "modernbert", "deberta-v2"])
+@pytest.mark.parametrize(
+    "family", ["bert", "roberta", "gpt2", "llama", "mistral", "modernbert", "deberta-v2", "roformer"]
+)
 def test_replayed_equals_eager_equals_padded_in_half_precision(family, device, recorded, tmp_path, caplog):
     def model():
         body = finetune.Upstream(tiny.transformer(family, **(PACKED | PADDED)[family]), tiny.tokenizer())
@@ -99,7 +101,7 @@ def test_replayed_equals_eager_equals_padded_in_half_precision(family, device, r
     for level in ("eager", "graphs"):
         trained = model()
         found = fit(tmp_path / level, trained, device, data, execution=level, precision="bf16")
-        assert paths_of(trained.upstream).kernel == ("flash" if family in PACKED else "padded")
+        assert paths_of(trained.upstream).kernel == {"deberta-v2": "grouped", "roformer": "padded"}.get(family, "flash")
         torch.testing.assert_close(found, expected, rtol=0.05, atol=0.01)
     assert recorded
     assert not notices(caplog)

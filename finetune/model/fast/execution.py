@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
-from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +15,8 @@ from finetune.model.collation import fill_of
 from finetune.model.fast.attention import packed_attention_for
 from finetune.model.fast.flash_attention import FlashAttention
 from finetune.model.fast.grouped_attention import GroupedAttention, Pattern
-from finetune.model.fast.swaps import Swap, Swaps
+from finetune.model.fast.lean_encoder import LeanEncoder
+from finetune.model.fast.swaps import Swaps
 from finetune.model.vocabulary import table_size
 from heads.layout import Layout
 
@@ -40,26 +39,21 @@ def has_position_table(model: PreTrainedModel) -> bool:
     return any(name.endswith(("position_embeddings", "embed_positions", "wpe")) for name, _ in model.named_modules())
 
 
-def own_packing(encoder: PreTrainedModel) -> ModuleType | None:
-    """The code for a family whose attention transformers cannot replace. No flash kernel serves it."""
-    return import_module("finetune.model.fast.mpnet") if encoder.config.model_type == "mpnet" else None
-
-
-def packing_swaps(encoder: PreTrainedModel) -> list[Swap]:
-    return own.swaps_for(encoder) if (own := own_packing(encoder)) else packed_attention_for(encoder.config)
-
-
 def run_packed(
-    encoder: PreTrainedModel, inputs: TokenInputs, layout: Layout, flash: torch.dtype | None = None
+    encoder: PreTrainedModel,
+    inputs: TokenInputs,
+    layout: Layout,
+    flash: torch.dtype | None = None,
+    lean: LeanEncoder | None = None,
 ) -> Tensor:
     """One call on one row of tokens, with flash attention if its type is given. Returns `[tokens, hidden]`."""
     tokens = len(layout.positions)
     is_half_on_cpu = flash is None and layout.positions.is_cpu and torch.is_autocast_enabled("cpu")
     if is_half_on_cpu and (filler := -tokens % _CPU_HALF_TOKEN_STEP):
         inputs = {name: functional.pad(values, (0, filler)) for name, values in inputs.items()}
-        return run_packed(encoder, inputs, _with_filler(layout, filler))[:tokens]
+        return run_packed(encoder, inputs, _with_filler(layout, filler), lean=lean)[:tokens]
     kernel = GroupedAttention(layout) if flash is None else FlashAttention(layout, flash)
-    return _run_with(kernel, encoder, inputs, layout)
+    return _run_with(kernel, encoder, inputs, layout, lean)
 
 
 def attention_shapes(encoder: PreTrainedModel) -> set[tuple[torch.Size, ...]]:
@@ -71,16 +65,22 @@ def attention_shapes(encoder: PreTrainedModel) -> set[tuple[torch.Size, ...]]:
         shapes.add(tuple(states.shape[1:] for states in (query, key, value)))
         return attend(query, key, value, pattern)
 
-    with probing(encoder), Swaps(packing_swaps(encoder)).applied():
+    with probing(encoder), Swaps(packed_attention_for(encoder.config)).applied():
         _run_with(kernel, encoder, {"input_ids": torch.zeros_like(layout.positions)}, layout)
     return shapes
 
 
-def _run_with(kernel: Callable[..., Tensor], encoder: PreTrainedModel, inputs: TokenInputs, layout: Layout) -> Tensor:
+def _run_with(
+    kernel: Callable[..., Tensor],
+    encoder: PreTrainedModel,
+    inputs: TokenInputs,
+    layout: Layout,
+    lean: LeanEncoder | None = None,
+) -> Tensor:
     row = {"position_ids": layout.positions + first_position(encoder), **inputs}
     batch = {name: values[None] for name, values in row.items()}
-    if own := own_packing(encoder):
-        return own.run(encoder, kernel, max(group.mask.shape[1] for group in layout.groups), **batch).squeeze(0)
+    if lean is not None:
+        return lean.run(kernel, batch, layout)
     # transformers hands a 4D mask on as it is; without one it would build a tokens x tokens mask.
     placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=layout.positions.device)
     return _states(encoder, **batch, attention_mask=placeholder, packed_kernel=kernel).squeeze(0)
@@ -113,10 +113,10 @@ def run_padded(encoder: PreTrainedModel, inputs: TokenInputs, layout: Layout, pa
     return layout.ungroup(blocks)
 
 
-def check_packing(encoder: PreTrainedModel, sequences: list[Tensor]) -> str | None:
-    """Why `encoder` cannot run with packed attention, or None if that equals its plain forward."""
+def check_packing(encoder: PreTrainedModel, sequences: list[Tensor], lean: LeanEncoder | None = None) -> str | None:
+    """Why `encoder` cannot run with packed attention, or as `lean`, or None if that equals its plain forward."""
     is_replaceable = encoder._can_set_attn_implementation() and getattr(encoder, "_supports_sdpa", False)
-    if not (own.can_run(encoder) if (own := own_packing(encoder)) else is_replaceable):
+    if not (lean or is_replaceable):
         return "its attention cannot be replaced"
     if "position_ids" not in inspect.signature(encoder.forward).parameters:
         return "it takes no position ids"
@@ -125,8 +125,8 @@ def check_packing(encoder: PreTrainedModel, sequences: list[Tensor]) -> str | No
     try:
         with probing(encoder):
             expected = torch.cat([_states(encoder, input_ids=sequence[None])[0] for sequence in sequences])
-            with Swaps(packing_swaps(encoder)).applied():
-                found = run_packed(encoder, {"input_ids": torch.cat(sequences)}, layout)
+            with Swaps(lean.swaps() if lean else packed_attention_for(encoder.config)).applied():
+                found = run_packed(encoder, {"input_ids": torch.cat(sequences)}, layout, lean=lean)
         # The worst token, not the mean: a wrong window touches only a few.
         error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
     except Exception as failure:  # any model may be given, and each fails in its own way
@@ -138,13 +138,15 @@ def check_packing(encoder: PreTrainedModel, sequences: list[Tensor]) -> str | No
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Each module then gets back the mode it had."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if any(training for _, training in modes):  # setting them all takes a quarter as long as predicting one text
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training
 
 
 @contextmanager

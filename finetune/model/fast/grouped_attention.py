@@ -1,5 +1,6 @@
 """Attention on packed tokens with ordinary kernels: sequences of like length form one padded block."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ class Pattern(NamedTuple):
     window: int | None
     dropout: float
     scale: float | None
-    bias: Tensor | None = None  # for the scores, `[1, heads, width, width]` of the longest sequence or more
+    bias: Callable[[Tensor, Tensor], Tensor] | None = None  # for the scores of a block, from its queries and keys
 
 
 class _Route(NamedTuple):
@@ -42,6 +43,9 @@ class GroupedAttention:
         kind = pattern.causal, pattern.window
         if kind not in self._masks:
             self._masks[kind] = [_allowed(group, *kind) for group in self._layout.groups]
+        if self._layout.known_lengths == (len(query),):  # one sequence is a block already
+            query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+            return _attend(query, key, value, self._masks[kind][0], pattern).squeeze(0).transpose(0, 1)
         inputs = zip(self._blocks(query), self._blocks(key), self._blocks(value), self._masks[kind], strict=True)
         rows = [_attend(*each, pattern=pattern).flatten(0, 2) for each in inputs]
         route = self._route(query.shape[1])
@@ -100,7 +104,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | Non
         keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
         is_grouped = False
     if pattern.bias is not None:
-        bias = pattern.bias[..., : queries.shape[2], : queries.shape[2]].to(queries.dtype)
+        bias = pattern.bias(queries, keys).to(queries.dtype)
         allowed = bias.contiguous() if allowed is None else bias.where(allowed, -torch.inf)
     if not rate or is_grouped or queries.device.type != "cpu":
         return functional.scaled_dot_product_attention(

@@ -10,7 +10,9 @@ from transformers import PreTrainedModel
 from finetune.model import own_head
 from finetune.model.collation import Side, collate_padded
 from finetune.model.fast import execution, flash_attention, padding
+from finetune.model.fast.attention import packed_attention_for
 from finetune.model.fast.cheap_layers import cheap_layers_for
+from finetune.model.fast.lean_encoder import LeanEncoder, first_tokens_only, is_stock
 from finetune.model.fast.split_head import SplitHead
 from finetune.model.fast.swaps import Swaps, has_hooks
 from finetune.notices import logger
@@ -32,7 +34,8 @@ class Paths:
         self.body = model.get_encoder() if has_stacks else model.base_model if self._has_own_head else model
         self.body_inputs = own_head.input_names(self.body) - {"labels"}  # Gemma 3's body names them too
         self._is_fast: bool | None = None
-        self._is_checked = self._can_pack = False
+        self._is_checked = self._can_pack = self._has_packed_attention = False
+        self._lean: LeanEncoder | None = None
         self._split_head: SplitHead | None = None
         self._flash: tuple[torch.device, torch.dtype] | None = None
         self.swaps = Swaps()  # which the `run_` methods need to be applied
@@ -63,7 +66,7 @@ class Paths:
         if self._can_pack:
             return "right"
         side: Side | None
-        if self._has_own_head and not model.config.is_encoder_decoder and (self._pads_left or _is_stock(model)):
+        if self._has_own_head and not model.config.is_encoder_decoder and (self._pads_left or _is_unchanged(model)):
             run = lambda batch: own_head.run(model, batch, own_head.input_names(model))["logits"]  # noqa: E731
             side = padding.harmless_side(model, run, self._probe, self.pad_id, ["right", "left"])
         else:
@@ -99,7 +102,7 @@ class Paths:
     def use_flash(self, dtype: torch.dtype | None) -> None:
         """Under autocast to `dtype`, if the kernel passes its check on the model's device. None turns it off."""
         self._flash = None
-        if dtype is None or self.kernel == "padded" or execution.own_packing(self.body):
+        if dtype is None or self.kernel == "padded" or not self._has_packed_attention:
             return
         if reason := flash_attention.check(execution.attention_shapes(self.body), self.model.device, dtype):
             logger.info("Attention runs in groups of like length, since the flash kernel cannot be used: %s.", reason)
@@ -112,11 +115,12 @@ class Paths:
         device = layout.offsets.device
         if self.padding_side is None:
             layout = Layout.of(layout.lengths, group_cost=0).to(device)
-        if self.kernel == "padded" or inputs.keys() - _PACKED_INPUTS:
+        lean = self._lean if self._lean and self._lean.can_run else None
+        if self.kernel == "padded" or inputs.keys() - _PACKED_INPUTS or not (lean or self._has_packed_attention):
             return execution.run_padded(self.body, inputs, layout, self.pad_id, self.shortest_row)
         now = device, torch.get_autocast_dtype(device.type)
         is_flash = self._flash == now and torch.is_autocast_enabled(device.type)
-        return execution.run_packed(self.body, inputs, layout, now[1] if is_flash else None)
+        return execution.run_packed(self.body, inputs, layout, now[1] if is_flash else None, lean)
 
     def collate_whole(self, examples: Sequence[Example]) -> Features:
         """A padded batch for a model with its own head."""
@@ -133,7 +137,8 @@ class Paths:
     def run_with_head(self, features: Features, accepted: Collection[str]) -> Features:
         if "split_head" in features:
             assert self._split_head is not None
-            return self._split_head.run(features)
+            with first_tokens_only(self._reads_first_tokens()):
+                return self._split_head.run(features)
         features = padded_view(features)
         if padding.ROW_LENGTHS in features:
             return padding.run_by_length(self.model, features, accepted, self.shortest_row, self.pad_id)
@@ -147,8 +152,19 @@ class Paths:
     def _probe(self) -> Tensor:
         return execution.probe_sequences(self.body, min(self._max_length, 24), self._special_ids)[1]
 
+    def _reads_first_tokens(self) -> bool:
+        """As transformers' own classifier does for every family that runs lean."""
+        if self._lean is None or not type(self.model).__name__.endswith("ForSequenceClassification"):
+            return False
+        parts = [each for each in (*self.model.children(), getattr(self.body, "pooler", None)) if each is not None]
+        return all(is_stock(each) for part in parts if part is not self.body for each in part.modules())
+
     def _fast_swaps(self) -> Swaps:
-        return Swaps(cheap_layers_for(self.model) + (execution.packing_swaps(self.body) if self._can_pack else []))
+        swaps = cheap_layers_for(self.model)
+        if self._can_pack:
+            swaps += packed_attention_for(self.body.config) if self._has_packed_attention else []
+            swaps += self._lean.swaps() if self._lean else []
+        return Swaps(swaps)
 
     def _check(self) -> str | None:
         model = self.model
@@ -159,12 +175,15 @@ class Paths:
         sequences = execution.probe_sequences(self.body, self._max_length, self._special_ids)
         is_two_stacks = self._has_own_head and model.config.is_encoder_decoder
         reason = "it has a decoder too" if is_two_stacks else execution.check_packing(self.body, sequences)
+        self._has_packed_attention = reason is None
+        if (lean := LeanEncoder.of(self.body)) and not execution.check_packing(self.body, sequences, lean):
+            self._lean, reason = lean, None
         self._can_pack = reason is None
         if self._has_own_head and self.padding_side != "right":
             return "its outputs depend on where the padding is"
         if self._has_own_head:
             split_head = SplitHead(model, self.run_body, self.pad_id)
-            with self._fast_swaps().applied():
+            with self._fast_swaps().applied(), first_tokens_only(self._reads_first_tokens()):
                 failure = split_head.check(sequences)
             if failure is None:
                 self._split_head = split_head
@@ -173,6 +192,6 @@ class Paths:
         return reason
 
 
-def _is_stock(model: PreTrainedModel) -> bool:
+def _is_unchanged(model: PreTrainedModel) -> bool:
     """A user's own forward or hook is not called with made-up rows, unless there is a reason to."""
     return type(model).forward.__module__.startswith("transformers.") and not has_hooks(model)

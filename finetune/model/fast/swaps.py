@@ -9,6 +9,7 @@ from torch import Tensor, autograd, nn
 Swap = tuple[object, str, object]
 """An object, one of its attributes, and our value for it."""
 
+_OF_ITS_CLASS = object()
 _lock = threading.RLock()
 # Several upstreams may share a transformer, in several threads. Whichever ends last takes the bottom of each stack.
 _earlier: dict[tuple[int, str], list[object]] = {}
@@ -25,7 +26,7 @@ class Swaps:
             is_outermost = not self._users
             self._users += 1
             for owner, name, value in self._swaps if is_outermost else ():
-                _earlier.setdefault((id(owner), name), []).append(getattr(owner, name))
+                _earlier.setdefault((id(owner), name), []).append(_own_value(owner, name))
                 setattr(owner, name, value)
         try:
             yield is_outermost
@@ -33,7 +34,10 @@ class Swaps:
             with _lock:
                 self._users -= 1
                 for owner, name, _ in () if self._users else self._swaps:
-                    setattr(owner, name, _earlier[id(owner), name].pop())
+                    if (value := _earlier[id(owner), name].pop()) is _OF_ITS_CLASS:
+                        delattr(owner, name)
+                    else:
+                        setattr(owner, name, value)
                     if not _earlier[id(owner), name]:
                         del _earlier[id(owner), name]
 
@@ -47,6 +51,10 @@ class Swaps:
 
         if output.grad_fn is not None:
             output.grad_fn.register_prehook(apply)
+
+
+def _own_value(owner: object, name: str) -> object:
+    return vars(owner).get(name, _OF_ITS_CLASS) if name == "forward" else getattr(owner, name)
 
 
 def has_hooks(module: nn.Module) -> bool:
