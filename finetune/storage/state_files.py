@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from finetune.errors import FinetuneError
 from finetune.run_files import CHECKPOINT_STATE
+from finetune.runtime.memory import untouched_zeros
 from finetune.schema import State
 
 _TENSORS = "state.safetensors"
+_LEAST_ROWS_OF_A_TABLE = 4096
 
 
 def write_state(state: State, folder: Path) -> None:
@@ -49,6 +51,8 @@ def flatten(state: object) -> tuple[object, dict[str, torch.Tensor]]:
         if value is None or isinstance(value, str | int | float):
             return value
         if isinstance(value, torch.Tensor):
+            if (rows := _few_rows_in_use(value)) is not None:
+                return {"$rows": [len(value), *(visit(each, path) for each in (rows, value.detach()[rows]))]}
             return {"$tensor": keep(value)}
         if isinstance(value, bytes):
             return {"$bytes": value.hex()}
@@ -67,6 +71,14 @@ def flatten(state: object) -> tuple[object, dict[str, torch.Tensor]]:
     return visit(state, ""), tensors
 
 
+def _few_rows_in_use(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Adam's moments are zero for each token that the data lacks, which can be most of a checkpoint."""
+    if tensor.dim() != 2 or len(tensor) < _LEAST_ROWS_OF_A_TABLE or not tensor.is_floating_point():
+        return None
+    rows = tensor.any(1).nonzero().squeeze(1)
+    return rows if len(rows) <= len(tensor) // 4 else None
+
+
 def _restored(value: object, tensors: Mapping[str, torch.Tensor]) -> Any:
     if isinstance(value, list):
         return [_restored(item, tensors) for item in value]
@@ -75,6 +87,9 @@ def _restored(value: object, tensors: Mapping[str, torch.Tensor]) -> Any:
     match list(value.items()):
         case [("$tensor", name)]:
             return tensors[name].clone()  # no longer mapped from a file that rotation will remove
+        case [("$rows", [count, *parts])]:
+            rows, values = _restored(parts, tensors)
+            return untouched_zeros((count, values.shape[1]), values.dtype).index_copy_(0, rows, values)
         case [("$array", name)]:
             return tensors[name].numpy().copy()
         case [("$scalar", name)]:

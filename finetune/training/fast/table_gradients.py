@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from finetune.model.fast.chunked_loss import gradient_keeper
+from finetune.runtime.memory import untouched_zeros
 
 
 class TableGradients:
-    """The optimizer sees the same dense gradients as ever. A step touches few of a table's rows, and clears those."""
+    """The gradients are as dense as ever. A step touches few of a table's rows, and clears those."""
 
     def __init__(self, model: nn.Module | None) -> None:
         tables = [] if model is None else [each for each in model.modules() if isinstance(each, nn.Embedding)]
@@ -60,8 +61,13 @@ class TableGradients:
         assert gradient is not None
         if gradient.is_sparse:
             return gradient.coalesce().values()
+        rows = self.rows_of(weight)
+        return gradient if rows is None else gradient.index_select(0, rows)
+
+    def rows_of(self, weight: Tensor) -> Tensor | None:
+        """Those outside which its gradient is zero, if they are known."""
         rows = self._touched.get(weight)
-        return gradient if rows is None else gradient.index_select(0, torch.cat(rows).unique())
+        return None if rows is None else torch.cat(rows).unique()
 
     def expect_any_change(self) -> None:
         """Before the gradients go to code that may write to other rows."""
@@ -79,7 +85,7 @@ class TableGradients:
         """Runs just before autograd adds `gradient` to the weight's."""
         if weight.grad is None and gradient.is_sparse:
             if weight not in self._kept:
-                self._kept[weight] = torch.zeros_like(weight)
+                self._kept[weight] = untouched_zeros(weight.shape, weight.dtype)
             weight.grad, self._touched[weight] = self._kept[weight], []
         if (rows := self._touched.get(weight)) is None:
             return

@@ -15,6 +15,7 @@ from finetune.runtime.precision import Precision
 from finetune.settings.options import TrainingSettings
 from finetune.training.callbacks import Run, call_hook, hooks_of, watch_gradients
 from finetune.training.fast.acceleration import Acceleration
+from finetune.training.fast.table_rows import TableRows
 from finetune.training.profile import Profile
 
 
@@ -61,6 +62,7 @@ class Update:
         is_stock = type(optimizer).__module__.startswith(("torch.", "finetune."))
         has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         self._is_known = self._is_fused_adam and is_stock and not has_hooks
+        self._rows = TableRows(optimizer, fast.tables)
         self._can_replay = self._is_known and not self._is_watched
         if fast.graphs and not self._can_replay:
             reason = "a callback reads the gradients" if self._is_known else "the optimizer is not torch's fused Adam"
@@ -186,7 +188,8 @@ class Update:
             # The fused kernel unscales, clips and skips in its one pass.
             optimizer.grad_scale, optimizer.found_inf = divisor, is_bad.float()
             try:
-                optimizer.step()
+                with self._rows.in_place_of_tables(is_bad):
+                    optimizer.step()
             finally:
                 del optimizer.grad_scale, optimizer.found_inf
         elif not is_bad:
