@@ -3,7 +3,8 @@
     python benchmarks/speed DATA [NAME ...]
     python benchmarks/speed DATA --pack DIR
 
-DATA holds banking77/ and wikitext2/ (see docs/scores.md). Each side runs in a process of its own, in turns.
+DATA holds banking77/ and wikitext2/ (see docs/scores.md). Each side runs in a process of its own, and they take
+turns every few steps.
 A packed DIR serves as DATA for the GPU's parts, with no network. On a CPU those parts are only rehearsed.
 """
 
@@ -11,8 +12,7 @@ from __future__ import annotations
 
 import argparse
 import csv
-import itertools
-import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -30,18 +30,7 @@ MINILM_WIDTH = 384
 ROOT = Path(__file__).resolve().parents[2]
 GPU_TESTS = ("tests/training/test_gpu.py", "tests/training/test_graphs.py")
 NAMES = {"defaults": "Trainer", "tuned": "Trainer, tuned", "compiled": "Trainer, compiled", "ours": "finetune"}
-COLUMNS = (
-    "Workload",
-    "Side",
-    "ms",
-    "Each round",
-    "Our speed",
-    "Tokens/s",
-    "Peak GiB",
-    "Hardware utilisation",
-    "Warm-up s",
-    "Loss",
-)
+COLUMNS = ("Workload", "Side", "ms", "Our speed", "Peak GiB", "Hardware utilisation", "Warm-up s", "Loss")
 
 
 def output_of(*command: Any) -> str:
@@ -51,42 +40,48 @@ def output_of(*command: Any) -> str:
     return done.stdout
 
 
-def measured(data: Path, name: str, precision: str, side: str) -> Any:
-    output = output_of(Path(__file__).parent, data, name, "--side", side, "--precision", precision)
-    return json.loads(output.splitlines()[-1])
+def take_turns(workload: Workload, sides: list[str], data: Path, rounds: int) -> dict[str, dict[str, Any]]:
+    """Each side's findings, with the seconds of its warm-up, and of a step in each round."""
+    from sides import measure
+
+    context, pipes, seconds = multiprocessing.get_context("spawn"), {}, {}
+    for side in sides:
+        pipes[side], other_end = context.Pipe()
+        context.Process(target=measure, args=(workload, side, data, rounds, other_end), daemon=True).start()
+        other_end.close()  # so that a side's failure ends the wait for it
+        seconds[side] = [pipes[side].recv()]
+    steps, turns = (1, 1) if workload.job == "predict" else (workload.steps, workload.steps // workload.turn)
+    for turn in range(rounds * turns):
+        for side in sides[:: -1 if turn % 2 else 1]:
+            pipes[side].send(None)
+            seconds[side].append(pipes[side].recv())
+    found = {}
+    for side, (warm_up, *times) in seconds.items():
+        pipes[side].send(None)
+        each_round = [sum(times[start : start + turns]) / steps for start in range(0, len(times), turns)]
+        found[side] = pipes[side].recv() | {"warm_up": warm_up, "rounds": each_round}
+    return found
 
 
-def compare(name: str, data: Path, precisions: list[str], rounds: int) -> None:
-    sides = ["ceilings", *WORKLOADS[name].sides]
-    runs: dict[str, dict[str, list[Any]]] = {precision: {side: [] for side in sides} for precision in precisions}
-    for _, precision, side in itertools.product(range(rounds), precisions, sides):
-        runs[precision][side].append(measured(data, name, precision, side))
-    for precision, found in runs.items():
-        workload = workload_named(name, data, precision)
-        peaks = tuple(map(max, zip(*found["ceilings"], strict=True)))
-        floor = floor_seconds(workload, found["ours"][0]["tokens"], peaks)
-        ours = statistics.median(run["seconds"] for run in found["ours"])
-        for side in workload.sides:
-            print(row(workload, side, found[side], ours, floor), flush=True)
-
-
-def row(workload: Workload, side: str, runs: list[dict[str, Any]], ours: float, floor: float) -> str:
-    seconds, peak, warm_up = (
-        statistics.median(run[key] for run in runs) for key in ("seconds", "peak_bytes", "warm_up")
-    )
-    cells = [
-        f"{workload.title}, {workload.precision}" if side == "defaults" else "",
-        NAMES[side],
-        f"{1000 * seconds:,.1f}".removesuffix(".0") if seconds < 0.1 else f"{1000 * seconds:,.0f}",
-        " ".join(f"{1000 * run['seconds']:.0f}" for run in runs),
-        "" if side == "ours" else f"**{seconds / ours:.2f}x**",
-        f"{runs[0]['tokens'] / seconds:,.0f}",
-        f"{peak / 2**30:.2f}",
-        f"{floor / seconds:.0%}",
-        f"{max(warm_up, 0):.1f}",
-        " to ".join(f"{loss:.2f}" for loss in runs[0].get("losses", ())),
-    ]
-    return f"| {' | '.join(cells)} |"
+def compare(workload: Workload, data: Path, rounds: int, with_defaults: bool) -> None:
+    before = ceilings(workload)
+    found = take_turns(workload, workload.sides[0 if with_defaults else 1 :], data, rounds)
+    peaks = tuple(map(max, before, ceilings(workload)))
+    floor = floor_seconds(workload, found["ours"]["tokens"], peaks)
+    for place, (side, run) in enumerate(found.items()):
+        seconds = statistics.median(run["rounds"])
+        ratios = [theirs / ours for theirs, ours in zip(run["rounds"], found["ours"]["rounds"], strict=True)]
+        cells = [
+            "" if place else f"{workload.title}, {workload.precision}",
+            NAMES[side],
+            f"{1000 * seconds:,.1f}".removesuffix(".0") if seconds < 0.1 else f"{1000 * seconds:,.0f}",
+            "" if side == "ours" else f"**{statistics.median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"{run['peak_bytes'] / 2**30:.2f}",
+            f"{floor / seconds:.0%}",
+            f"{run['warm_up']:.1f}",
+            f"{run['loss']:.2f}" if "loss" in run else "",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def whole_command(data: Path, every: int, precision: str) -> None:
@@ -134,26 +129,17 @@ def main() -> None:
         help="of both sides; predicting is always in fp32",
     )
     parser.add_argument("--pack", type=Path, metavar="DIR", help="only write what a GPU without a network needs")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--tuned-only", action="store_true", help="leave out the Trainer's defaults, the slowest side")
     options = parser.parse_args()
     for name in set(options.names) - {*WORKLOADS, "command", "tests"}:
         parser.error(f"there is no workload named {name}")
     if options.pack:
         pack(options.data, options.pack)
         return
-    sys.path.append(str(ROOT))
+    sys.path += [str(ROOT), str(options.data.resolve() / "packages")]
     options.precision = options.precision or usual_precisions(device)
     paths = (ROOT, options.data.resolve() / "packages", os.environ.get("PYTHONPATH"))
     os.environ["PYTHONPATH"] = os.pathsep.join(str(each) for each in paths if each)  # so that nothing need be installed
-    if options.side:
-        from sides import measure
-
-        workload = workload_named(options.names[0], options.data, options.precision[0])
-        with tempfile.TemporaryDirectory() as output:
-            is_run = options.side != "ceilings"
-            found = measure(workload, options.side, options.data, Path(output)) if is_run else ceilings(workload)
-        print(json.dumps(found))
-        return
     machine = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}\n", flush=True)
     names = options.names or usual
@@ -167,7 +153,10 @@ def main() -> None:
                 whole_command(options.data, 4 if device == "cpu" else 1, precision)
         elif name != "tests":
             precisions = ["fp32"] if WORKLOADS[name].job == "predict" else options.precision
-            compare(name, options.data, precisions, options.rounds)
+            for precision in precisions:
+                compare(
+                    workload_named(name, options.data, precision), options.data, options.rounds, not options.tuned_only
+                )
 
 
 if __name__ == "__main__":

@@ -3,29 +3,47 @@
 from __future__ import annotations
 
 import json
-import resource
 import statistics
+import sys
+import tempfile
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from workloads import CLASSES, Workload, config_of, now, read_banking77, token_rows
+from workloads import Workload, config_of, now, read_banking77, rounds_of, token_rows
 
 import finetune
-import heads
 
 LR = 5e-5
 STEPS_TO_MEET_EVERY_SHAPE = 500
 
 
-def measure(workload: Workload, side: str, data: Path, output: Path) -> dict[str, Any]:
+class Turns:
+    """The sides' processes run one at a time. Each tells how long its turn took, and waits for its next."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._began = pipe, now()
+
+    def end(self) -> None:
+        self._pipe.send(now() - self._began)
+        self._pipe.recv()
+        self._began = now()
+
+
+def measure(workload: Workload, side: str, data: Path, rounds: int, pipe: Connection) -> None:
+    """The first turn is the warm-up. The last message is a dictionary of the other findings."""
+    sys.stdout = sys.stderr
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     torch.manual_seed(0)
-    model = _model(workload)
-    found = (_predict if workload.job == "predict" else _train)(workload, side, model, tokenizer, data, output)
-    return {"peak_bytes": _peak_bytes(workload)} | found
+    model, job = _model(workload), _predict if workload.job == "predict" else _train
+    with tempfile.TemporaryDirectory() as output:
+        found = job(workload, side, model, tokenizer, data, Path(output), rounds, pipe)
+    pipe.send(found)
 
 
 def _model(workload: Workload) -> Any:
@@ -45,16 +63,20 @@ def _model(workload: Workload) -> Any:
     )
 
 
-def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path) -> dict[str, Any]:
-    rows, marks, peaks = token_rows(workload, data, tokenizer), {0: now()}, []
+def _train(
+    workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path, rounds: int, pipe: Connection
+) -> dict[str, Any]:
     # Our graphs are recorded as their shapes turn up. The Trainer's grouping meets all of its own in a cycle or two.
     first = workload.warm_up + (STEPS_TO_MEET_EVERY_SHAPE if (side, workload.device) == ("ours", "cuda") else 0)
-    last = first + workload.steps
+    last, is_grouped = first + rounds * workload.steps, side in ("tuned", "compiled")
+    drawn = rounds_of(workload, token_rows(workload, data, tokenizer), rounds - (-first // workload.steps), is_grouped)
+    timed, others = ([row for each in part for row in each] for part in (drawn[:rounds], drawn[rounds:]))
+    rows, peaks, turns = others[: first * workload.batch_size] + timed, [], Turns(pipe)
 
     def tick(step: int) -> None:
-        if step in (first, last):
-            marks[step] = now()
+        if step >= first and (step - first) % workload.turn == 0:
             peaks.append(_peak_bytes(workload))
+            turns.end()
 
     if side == "ours":
 
@@ -70,62 +92,58 @@ def _train(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path
             callbacks=[Tick()],
             batch_size=workload.batch_size,
             max_steps=last,
+            shuffle=False,
             lr=LR,
             scheduler="constantlr",
+            checkpoint_every="24h",  # the clock runs during the other sides' turns, and they take none
+            progress_bar=False,
             device=workload.device,
             precision=workload.precision,
             execution="compiled" if workload.made_for == "cuda" else "auto",  # as a long run would be
         ).fit()
         losses = [json.loads(line)["loss_train"] for line in (output / "metrics.jsonl").read_text().splitlines()]
-        losses = losses[workload.warm_up : workload.warm_up + workload.steps]
+        loss = statistics.mean(losses[first:last])
     else:
 
         class TrainerTick(transformers.TrainerCallback):
             def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
                 tick(state.global_step)
-                # Logging makes the host wait, so it happens only where a part of the curve ends.
-                control.should_log = state.global_step in (workload.warm_up, last - workload.steps // 2, last)
+                control.should_log = state.global_step in (first, last)  # logging makes the host wait
 
         trainer = _trainer(workload, side, model, tokenizer, output, max_steps=last, logging_strategy="no")
         trainer.train_dataset = rows
         trainer.add_callback(TrainerTick())
         trainer.train()
-        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][1:]
-    seconds = (marks[last] - marks[first]) / workload.steps
-    return {
-        "seconds": seconds,
-        "warm_up": marks[first] - marks[0] - first * seconds,
-        "tokens": statistics.mean(len(row["input_ids"]) for row in rows) * workload.batch_size,
-        "losses": [statistics.mean(half) for half in (losses[: len(losses) // 2], losses[len(losses) // 2 :])],
-        "peak_bytes": peaks[-1],
-    }
+        loss = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1]
+    tokens = sum(len(row["input_ids"]) for row in timed) / rounds / workload.steps
+    return {"tokens": tokens, "loss": loss, "peak_bytes": peaks[-1]}
 
 
-def _predict(workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path) -> dict[str, Any]:
-    """From texts to predictions in their order, with a model that is loaded."""
-    texts, began = read_banking77(data / "banking77/test.csv")[0], now()
+def _predict(
+    workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path, rounds: int, pipe: Connection
+) -> dict[str, Any]:
+    """From texts to predictions, with one classifier that is loaded. A turn is the whole set."""
+    texts, turns = read_banking77(data / "banking77/test.csv")[0], Turns(pipe)
     if side == "ours":
-        upstream = finetune.Upstream(model.base_model, tokenizer)
-        predictor = finetune.Predictor(
-            finetune.Model(upstream, heads.ClassificationHead(upstream.hidden_size, CLASSES))
-        )
-        ready = now()
-        predictor.predict(texts)
+        predict = finetune.Predictor(finetune.Model(finetune.Upstream(model, tokenizer))).predict
     else:
-        trainer, ready = _trainer(workload, "defaults", model, tokenizer, output), now()
-        rows = [{"input_ids": ids} for ids in tokenizer(texts, truncation=True)["input_ids"]]
-        trainer.predict(sorted(rows, key=lambda row: len(row["input_ids"])) if side == "tuned" else rows)
-    seconds = now() - ready
-    return {"seconds": seconds, "warm_up": ready - began, "tokens": sum(map(len, tokenizer(texts)["input_ids"]))}
+        trainer = _trainer(workload, "defaults", model, tokenizer, output)
+
+        def predict(texts: list[str]) -> None:
+            rows = [{"input_ids": ids} for ids in tokenizer(texts, truncation=True)["input_ids"]]
+            trainer.predict(sorted(rows, key=lambda row: len(row["input_ids"])) if side == "tuned" else rows)
+
+    for part in (texts[:8], *[texts] * rounds):
+        predict(part)
+        turns.end()
+    return {"tokens": sum(map(len, tokenizer(texts)["input_ids"])), "peak_bytes": _peak_bytes(workload)}
 
 
 def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: Path, **options: Any) -> Any:
     multiple = None
-    if side != "defaults":
-        options["train_sampling_strategy"] = "group_by_length"
-        if workload.made_for == "cuda":
-            multiple, options["logging_nan_inf_filter"] = 8, False
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new shape
+    if side != "defaults" and workload.made_for == "cuda":
+        multiple, options["logging_nan_inf_filter"] = 8, False
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new shape
     if side == "compiled":
         multiple = 32 if workload.data == "banking77" else 128
         options |= {"torch_compile": True, "torch_compile_mode": "reduce-overhead"}
@@ -133,6 +151,7 @@ def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: 
         str(output),
         per_device_train_batch_size=workload.batch_size,
         per_device_eval_batch_size=workload.batch_size,
+        train_sampling_strategy="sequential",  # `rounds_of` has grouped or shuffled the rows
         learning_rate=LR,
         lr_scheduler_type="constant",
         weight_decay=0.01,
@@ -152,4 +171,5 @@ def _trainer(workload: Workload, side: str, model: Any, tokenizer: Any, output: 
 def _peak_bytes(workload: Workload) -> int:
     if workload.device == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    status = Path("/proc/self/status").read_text()  # `getrusage` would count the parent's peak too
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024

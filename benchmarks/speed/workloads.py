@@ -16,7 +16,14 @@ import transformers
 
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
 MPNET, LLAMA = "sentence-transformers/all-mpnet-base-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CLASSES = 77
+CYCLE = 50  # batches within which the Trainer groups by length
+_ON_A_GPU: dict[str, Any] = {
+    "warm_up": 100,
+    "steps": CYCLE,
+    "turn": CYCLE,
+}  # a short turn would stop the host running ahead
 FILES = ("banking77/train.csv", "wikitext2/valid.txt")
 
 
@@ -28,8 +35,9 @@ class Workload:
     data: str  # "banking77" or "long"
     batch_size: int
     job: str = "classify"  # or "language", "predict"
-    warm_up: int = 0
-    steps: int = 0
+    warm_up: int = 2
+    steps: int = 10  # in a round
+    turn: int = 2  # steps, after which the next side goes on
     precision: str = "fp32"  # of every side
     lora: bool = False
 
@@ -48,21 +56,16 @@ class Workload:
         return ["defaults", "compiled" if is_compiled else "tuned", "ours"]
 
 
-# The Trainer groups by length within 50 batches, so a fair time for it is that of whole cycles. The slow workload
-# makes do with a data set of one short cycle.
 WORKLOADS = {
-    "minilm": Workload("CPU, MiniLM-L6, Banking77, batch 32", "cpu", MINILM, "banking77", 32, warm_up=3, steps=50),
-    "mpnet": Workload("CPU, MPNet-base, Banking77, batch 32", "cpu", MPNET, "banking77", 32, warm_up=3, steps=50),
-    "gpt2": Workload(
-        "CPU, distilgpt2, long-tailed, batch 4", "cpu", "distilbert/distilgpt2", "long", 4, "language", 1, 8
-    ),
+    "minilm": Workload("CPU, MiniLM-L6, Banking77, batch 32", "cpu", MINILM, "banking77", 32, steps=25, turn=5),
+    "multilingual": Workload("CPU, multilingual MiniLM-L12, the same", "cpu", MULTILINGUAL, "banking77", 32),
+    "mpnet": Workload("CPU, MPNet-base, the same", "cpu", MPNET, "banking77", 32),
+    "gpt2": Workload("CPU, distilgpt2, long-tailed, batch 4", "cpu", "distilbert/distilgpt2", "long", 4, "language"),
     "predict": Workload("CPU, predicting the Banking77 test set", "cpu", MINILM, "banking77", 32, "predict"),
-    "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, warm_up=60, steps=100),
-    "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, warm_up=60, steps=100),
-    "llama": Workload("GPU, 135M Llama, long-tailed, batch 16", "cuda", LLAMA, "long", 16, "language", 20, 100),
-    "lora": Workload(
-        "GPU, 135M Llama with LoRA, long-tailed, batch 16", "cuda", LLAMA, "long", 16, "language", 20, 100, lora=True
-    ),
+    "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, **_ON_A_GPU),
+    "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, **_ON_A_GPU),
+    "llama": Workload("GPU, 135M Llama, long-tailed, batch 16", "cuda", LLAMA, "long", 16, "language", **_ON_A_GPU),
+    "lora": Workload("GPU, the same with LoRA", "cuda", LLAMA, "long", 16, "language", lora=True, **_ON_A_GPU),
 }
 
 
@@ -83,7 +86,7 @@ def pack(data: Path, target: Path) -> None:
 def workload_named(name: str, data: Path, precision: str) -> Workload:
     workload = replace(WORKLOADS[name], precision=precision)
     if workload.is_rehearsal:
-        workload = replace(workload, title=f"Rehearsal of {name} on a CPU", batch_size=2, warm_up=1, steps=2)
+        workload = replace(workload, title=f"Rehearsal of {name} on a CPU", batch_size=2, warm_up=1, steps=2, turn=2)
     packed = data / "models" / workload.model
     return replace(workload, model=str(packed)) if packed.is_dir() else workload
 
@@ -111,7 +114,7 @@ def token_rows(workload: Workload, data: Path, tokenizer: Any) -> list[dict[str,
         ]
     text = (data / "wikitext2/valid.txt").read_text(encoding="utf-8")[:400_000]
     ids, draw = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.random.default_rng(0)
-    count = min(workload.steps * workload.batch_size, 6400)
+    count = 6400
     lengths = draw.lognormal(4.8, 0.8, count).clip(8, 512).astype(int)
     rows = []
     for length, start in zip(lengths, draw.integers(len(ids) - 512, size=count), strict=True):
@@ -120,6 +123,21 @@ def token_rows(workload: Workload, data: Path, tokenizer: Any) -> list[dict[str,
             {"input_ids": part, "labels": part if workload.job == "language" else int(start * CLASSES / len(ids))}
         )
     return rows
+
+
+def rounds_of(workload: Workload, rows: list[Any], count: int, is_grouped: bool) -> list[list[Any]]:
+    """Each round's rows, the same for every side: batches at even distances in one cycle of the Trainer's grouping.
+
+    So even a short round has the lengths of the whole data, and the padding of a long run with `group_by_length`.
+    """
+    size, draw, rounds = workload.batch_size, np.random.default_rng(0), []
+    places = ((np.arange(workload.steps) + 0.5) * CYCLE / workload.steps).astype(int)
+    for _ in range(count):
+        cycle = sorted(draw.choice(rows, CYCLE * size, replace=False), key=lambda row: -len(row["input_ids"]))
+        chosen = [row for place in places for row in cycle[place * size : (place + 1) * size]]
+        shuffled = list(draw.permutation(chosen))
+        rounds.append(chosen if is_grouped else shuffled)
+    return rounds
 
 
 def ceilings(workload: Workload) -> tuple[float, float]:
