@@ -294,6 +294,7 @@ class AdaptingSettings(Settings):
     lora_targets: tuple[str, ...] | None = option(
         None, "the layers to adapt, by the ends of their names; by default all linear ones", metavar="NAME"
     )
+    quantize: Literal["4bit"] | None = option(None, "with --lora, keep the pretrained matrices in 4 bits")
     freeze_upstream: bool = option(False, "train the head alone")
 
     def __post_init__(self) -> None:
@@ -301,7 +302,7 @@ class AdaptingSettings(Settings):
         if self.lora and self.freeze_upstream:
             raise FinetuneError("--lora adapts the upstream, and --freeze-upstream does not. Give one of them.")
         for each in dataclasses.fields(AdaptingSettings):
-            if each.name.startswith("lora_") and not self.lora and getattr(self, each.name) != each.default:
+            if each.name.startswith(("lora_", "quantize")) and not self.lora and getattr(self, each.name) != each.default:
                 raise FinetuneError(f"{flag(each.name)} has no effect without --lora. Give both, or neither.")
 
 
@@ -326,6 +327,7 @@ class TaskSettings(Settings):
     group_size: int = option(
         16, "ranking: a query with more candidates trains on a fresh sample of N each epoch", least=2
     )
+    router_loss: float | None = option(None, "a mixture of experts: the weight of its balancing loss", least=0)
     mask_rate: float = option(0.15, "masked-lm: share of the tokens to predict", above=0, most=1)
     max_new_tokens: int | None = option(None, "causal-lm, seq2seq: tokens in the longest generated text", least=1)
     chat_template: bool = option(False, "causal-lm: put each prompt and completion through the model's chat template")
