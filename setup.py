@@ -40,6 +40,7 @@ setup(
         "excel": ["python-calamine>=0.3"],
         "generation": ["rouge-score", "sacrebleu"],
         "lora": ["peft>=0.22"],
+        "quantize": ["bitsandbytes>=0.51", "peft>=0.22"],
         "search": ["optuna>=4.2"],
         "onnx": ["onnx>=1.18", "onnxruntime>=1.22"],
         "s3": ["s3fs"],
@@ -52,6 +53,7 @@ setup(
         ],
         "tensorboard": ["tensorboard"],
         "dev": [
+            "bitsandbytes",
             "fastapi",
             "flask",
             "flask-cors",

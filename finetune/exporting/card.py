@@ -67,6 +67,7 @@ def _card(kind: Export, facts: Facts, library: str, as_adapter: bool, use: Seque
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---"]),
         f"# A {_text(family)} model" + (f" for {task}" if task else ""),
         f"Fine-tuned from {base}. {'This is its LoRA adapter alone, in the format of peft.' if as_adapter else form}",
+        _text(facts.of_4_bits),
         "## Use",
         *use,
         *_section("Labels", _labels(kind.labels())),
@@ -95,6 +96,7 @@ def _scores(facts: Facts) -> str:
     caution = " Where dev scores chose the model, they flatter it." if "dev" in facts.scores else ""
     if facts.scored_step is not None:
         caution = f" The dev scores are those of step {facts.scored_step}, after which the model learnt the dev rows."
+    caution += " They were measured on the 4-bit base model." * bool(facts.of_4_bits)
     return f"At step {facts.step}.{caution}\n\n{table}" if table and facts.step is not None else table
 
 

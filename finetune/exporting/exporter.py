@@ -13,6 +13,7 @@ from finetune.exporting.destination import check_destination, writing
 from finetune.exporting.facts import Facts, command_of, gather_facts
 from finetune.exporting.int8_check import Int8Check
 from finetune.exporting.onnx_folder import check_exportable, export_onnx
+from finetune.exporting.unquantizing import unquantize
 from finetune.model.folders import EXPORTED_HEAD
 from finetune.model.pretrained import quiet_transformers
 from finetune.model.sequential import Model, MultiHeadModel, one_branch
@@ -53,9 +54,10 @@ def export(
     Nothing is written unless the folder, loaded again, gives our outputs.
 
     `format="onnx"` is for ONNX Runtime. `int8` then makes it smaller and faster, and is scored on the run's dev rows or
-    on `data`: it may lose `max_loss` of the main score.
+    on `data`: it may lose `max_loss` of the main score. A model that was trained on a 4-bit base gets the original
+    weights, and is scored on the same rows.
     """
-    _check_options(format, int8, adapter, data is not None or max_loss is not None)
+    _check_options(format, int8, adapter, max_loss is not None)
     source, target = Path(folder), Path(output)
     with run_log(), keeping_random_state(torch.device("cpu")):
         check_destination(target, overwrite)
@@ -64,13 +66,20 @@ def export(
         whole = Model.load(source, parts)
         model = one_branch(whole, head_name)
         task = _known_task(model)
+        lora = adapter_of(model.upstream)
         if adapter:
-            check_adapter(adapter_of(model.upstream))
+            check_adapter(lora)
+        if format == "onnx":
+            check_exportable(task)
         keep_bases_out_of(target, model)
         head_name = head_name or (whole.head_names[0] if isinstance(whole, MultiHeadModel) else None)
         facts = gather_facts(source, model, head_name)
+        if lora is not None and lora.is_quantized:
+            facts = facts._replace(of_4_bits=unquantize(task, lora, command_of(source, head_name), data))
+            logger.info("%s", facts.of_4_bits)
+        elif data is not None and not int8:
+            raise FinetuneError("--data is for the check of --int8, or of a 4-bit run. Leave it out.")
         if format == "onnx":
-            check_exportable(task)
             reader, command = BUILT_IN[task.name].reader, command_of(source, head_name)
             check = Int8Check.of(reader, model.metadata, command, data, max_loss) if int8 else None
             with torch.no_grad(), quiet_transformers(), recording():
@@ -90,13 +99,13 @@ def export(
     return target
 
 
-def _check_options(format: str, int8: bool, adapter: bool, has_check: bool) -> None:
+def _check_options(format: str, int8: bool, adapter: bool, has_max_loss: bool) -> None:
     if format not in ("transformers", "onnx"):
         raise FinetuneError(f"--format (format=) must be transformers or onnx, not {format!r}.")
     if int8 and format != "onnx":
         raise FinetuneError("--int8 is for --format onnx. Give both, or neither.")
-    if has_check and not int8:
-        raise FinetuneError("--data and --max-loss are for the check of --int8. Give that too, or leave them out.")
+    if has_max_loss and not int8:
+        raise FinetuneError("--max-loss is for the check of --int8. Give that too, or leave it out.")
     if adapter and format == "onnx":
         raise FinetuneError("An ONNX export has its LoRA adapter merged. Leave --adapter out.")
 

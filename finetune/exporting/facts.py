@@ -32,6 +32,7 @@ class Facts(NamedTuple):
     step: int | None
     scored_step: int | None  # where the dev scores are those of an earlier model
     scores: dict[str, dict[str, float]]  # by the data's role
+    of_4_bits: str = ""  # what the original weights change, for a model that was trained on a 4-bit base
 
 
 def command_of(folder: Path, head_name: str | None) -> Json:

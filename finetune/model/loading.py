@@ -1,6 +1,9 @@
 """Opening a transformer by its name or folder, also where that holds an adapter in place of its weights."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -11,8 +14,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.errors import FinetuneError
 from finetune.model import pretrained
-from finetune.model.adapters import kept_bases, origins
+from finetune.model.adapters import frozen, kept_bases, origins
 from finetune.model.adapters.brought_adapter import BroughtAdapter
+from finetune.model.adapters.frozen import Form
 from finetune.model.adapters.lora import Adapter
 from finetune.model.folders import ADAPTER_WEIGHTS, module_folders, verified_config
 from finetune.model.pretrained import architecture_of, auto_class_of_body, read_config, saved_class
@@ -30,6 +34,18 @@ _MOVING = (
     "If it has moved, run `finetune resume DIR --model NEW`. For a model from a script, give the new place as "
     '"name" in 0_Upstream/module.json of its root, and leave the copies under best/ and checkpoints/ as they are.'
 )
+
+_base_to_be: ContextVar[tuple[str, Form] | None] = ContextVar("base_to_be", default=None)
+
+
+@contextmanager
+def reading_as_base(name: str, form: Form) -> Iterator[None]:
+    """Meanwhile `name` is read for an adapter that is yet to come, with its frozen matrices in this form."""
+    token = _base_to_be.set((name, form))
+    try:
+        yield
+    finally:
+        _base_to_be.reset(token)
 
 
 def load_base_model(name: str) -> PreTrainedModel:
@@ -68,14 +84,19 @@ def load_saved_model(folder: Path, cls: type[PreTrainedModel]) -> PreTrainedMode
 
 
 def load_published(
-    cls: type[PreTrainedModel], name: str, revision: str | None, config: PreTrainedConfig, dtype: torch.dtype | str
+    cls: type[PreTrainedModel],
+    name: str,
+    revision: str | None,
+    config: PreTrainedConfig,
+    dtype: torch.dtype | str,
+    form: Form | None = None,
 ) -> tuple[PreTrainedModel, set[str]]:
     """As much of a model of this class and config as `name` holds, and the names of the weights that it lacks."""
     config = copy.deepcopy(config)
     vars(config).pop("_commit_hash", None)  # transformers 5.17 prefers it to the revision
     options = {"revision": revision, "config": config, "ignore_mismatched_sizes": True}
     with torch.random.fork_rng(devices=[]):
-        model, report = _read(cls, name, dtype=dtype, **options)
+        model, report = _read(cls, name, form, dtype=dtype, **options)
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
@@ -99,12 +120,14 @@ def load_adapted(folder: Path, cls: type[PreTrainedModel], saved: Json) -> Adapt
     base = kept_bases.as_in_root(saved["base"], folder)
     name = kept_bases.stand_in(base, folder) or _present_place(base["name"], folder)
     config = cls.config_class.from_pretrained(folder)
+    if saved.get("quantize"):
+        frozen.import_four_bits()
     if name is None:
         with torch.random.fork_rng(devices=[]):
             model = cls._from_config(config, dtype=torch.float32)
     else:
         try:
-            model, _ = load_published(cls, name, base["revision"], config, torch.float32)
+            model, _ = load_published(cls, name, base["revision"], config, torch.float32, frozen.form_of(saved))
         except FinetuneError as error:
             raise FinetuneError(f"{folder} holds a LoRA adapter for {name}, which cannot be read. {_MOVING}") from error
     _detach_from_file(model)
@@ -118,7 +141,7 @@ def check_base(folder: Path, name: str) -> None:
     """Refuse `name` as the new place of the base of the adapter in `folder`, unless it holds the same weights."""
     config = read_object(folder / MODULE_DESCRIPTION)["config"]
     cls = saved_class(folder, config["transformer_class"])
-    found, _ = load_published(cls, name, None, cls.config_class.from_pretrained(folder), "auto")
+    found, _ = load_published(cls, name, None, cls.config_class.from_pretrained(folder), "auto", "bf16")
     base = config["lora"]["base"]
     if origins.mismatch(name, origins.weights_of(found), base["checksums"], ()):
         raise FinetuneError(
@@ -130,7 +153,7 @@ def check_base(folder: Path, name: str) -> None:
 def _load(
     factory: type, name: str, may_lack_head: bool = False, is_ours: bool = False, **options: object
 ) -> PreTrainedModel:
-    model, report = _read(factory, name, dtype=torch.float32, **options)
+    model, report = _read(factory, name, None, dtype=torch.float32, **options)
     if is_ours and (unused := sorted(report["unexpected_keys"])):
         logger.warning(
             "A %s has no place for %d weights in %s, first %s. To load them, pass the model as it was built in parts=.",
@@ -145,7 +168,14 @@ def _load(
             f"{name} lacks {len(missing)} of the model's weights, first {missing[0]}. Use a complete checkpoint."
         )
     _detach_from_file(model)
+    if _form_as_base(name) is not None:
+        origins.note_as_read(model, report["missing_keys"])
     return model
+
+
+def _form_as_base(name: str) -> Form | None:
+    wanted = _base_to_be.get()
+    return wanted[1] if wanted is not None and Path(wanted[0]) == Path(name) else None
 
 
 def _computed(model: PreTrainedModel) -> list[str]:
@@ -161,13 +191,19 @@ def _detach_from_file(model: PreTrainedModel) -> None:
         weight.data = weight.data.clone()
 
 
-def _read(factory: type, name: str, **options: object) -> tuple[PreTrainedModel, Json]:
-    """A folder that holds an adapter stands for its base model with the adapter merged in."""
-    folder = Path(name)
+def _read(factory: type, name: str, form: Form | None, **options: object) -> tuple[PreTrainedModel, Json]:
+    """All weights of transformers come through here. An adapter's folder stands for its base with it merged in."""
+    folder, form = Path(name), form or _form_as_base(name) or "fp32"
+    if form != "fp32" and getattr(options.get("config") or read_config(name), "quantization_config", None):
+        if form == "4bit":
+            raise FinetuneError(f"{name} is quantised already. Give --quantize the model that it was made from.")
+        form = "fp32"  # which leaves it to its own quantizer
+    options |= frozen.reading_options(form)
     saved = verified_config(folder) if (folder / ADAPTER_WEIGHTS).exists() else {}
     if "lora" not in saved:
         return pretrained.read(factory, name, options)
-    adapter = load_adapted(folder, saved_class(folder, saved["transformer_class"]), saved["lora"])
+    unquantized = saved["lora"] | {"quantize": None}  # an adapter is merged into the published matrices
+    adapter = load_adapted(folder, saved_class(folder, saved["transformer_class"]), unquantized)
     whole = adapter.merge()
     model, report = pretrained.read(factory, name, options, (whole.config, whole.state_dict()))
     if whole.can_generate() and model.can_generate():

@@ -61,6 +61,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
+def width_of(config: PreTrainedConfig) -> int:
+    config = config.get_text_config()
+    return getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT projects its states at the end
+
+
 def auto_class_of_body(config: PreTrainedConfig) -> str:
     return "AutoModelForTextEncoding" if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING else "AutoModel"
 

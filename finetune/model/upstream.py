@@ -85,8 +85,7 @@ class Upstream(nn.Module):
 
     @property
     def hidden_size(self) -> int:
-        config = self.transformer.config.get_text_config()
-        return getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT projects its states at the end
+        return pretrained.width_of(self.transformer.config)
 
     @property
     def is_causal(self) -> bool:
@@ -214,7 +213,7 @@ class Upstream(nn.Module):
         if adapter is None:
             loading.restore_weights(self.transformer, folder)
         else:
-            adapter.restore(folder, config["lora"], loading.load_published)
+            adapter.restore(folder, config["lora"])
         self._restore_added_weights(folder)
         return self
 

@@ -1,19 +1,28 @@
 """The model that a run from files starts with."""
 
 import dataclasses
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from torch import nn
 
 from finetune.errors import FinetuneError
+from finetune.model.adapters import frozen
+from finetune.model.folders import module_folders
+from finetune.model.loading import reading_as_base
+from finetune.model.pretrained import read_config, width_of
 from finetune.model.saving import encode_as_in
 from finetune.model.sequential import Model, joined
+from finetune.model.upstream import pretrained_location
 from finetune.notices import logger, recording
+from finetune.run_files import MODULE_DESCRIPTION, read_object
 from finetune.runs.continuing import latest_checkpoint
 from finetune.runs.recipe import choose_recipe
 from finetune.runs.splits import HeadData, Splits
+from finetune.runtime.precision import automatic_precision
 from finetune.runtime.processes import choose_device
 from finetune.runtime.randomness import keeping_random_state, set_seed
+from finetune.schema import Json
 from finetune.settings.heads import settings_by_head, weights_of
 from finetune.settings.options import RunSettings
 from finetune.tasks.choosing import built_in_task_of
@@ -39,8 +48,13 @@ def build_model(settings: RunSettings, splits: Splits) -> Model:
             set_seed(settings.seed)
             upstream.add_lora(settings.lora_rank, settings.lora_alpha, settings.lora_dropout, settings.lora_targets)
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        every = sum(weight.numel() for weight in model.parameters())
+        every = sum(map(frozen.size_of, model.parameters()))
         logger.info("LoRA of rank %d: training %s of %s weights.", settings.lora_rank, f"{trained:,}", f"{every:,}")
+        if settings.quantize:
+            quantized = (each for each in model.parameters() if frozen.checksum_before_quantizing(each) is not None)
+            logger.info("%s frozen weights are kept in 4 bits.", f"{sum(map(frozen.size_of, quantized)):,}")
+    if _adapter_in(Path(pretrained_location(str(settings.model), verify=False))).get("quantize"):
+        logger.info("%s was trained on a 4-bit base. Its adapter is merged into the original weights.", settings.model)
     if settings.freeze_upstream:
         upstream.transformer.base_model.requires_grad_(False)
         if not any(weight.requires_grad for weight in model.parameters()):
@@ -52,7 +66,7 @@ def build_model(settings: RunSettings, splits: Splits) -> Model:
 def _branch(name: str, settings: RunSettings, data: HeadData, checkpoint: Path | None) -> tuple[Model, bool]:
     """With whether its head is a trained one."""
     task = data.spec.task
-    with keeping_random_state(choose_device(settings.device)):
+    with keeping_random_state(choose_device(settings.device)), _reading(settings, checkpoint):
         set_seed(settings.seed)
         model = task.build(settings, data.training.rows)
         model.metadata |= {"task": data.spec.name, "columns": data.training.decided}
@@ -68,3 +82,24 @@ def _branch(name: str, settings: RunSettings, data: HeadData, checkpoint: Path |
         with recording():
             task(model).codec.encode(data.test)  # a fault in the test file must not wait for the end
     return model, keeps_head
+
+
+def _reading(settings: RunSettings, checkpoint: Path | None) -> AbstractContextManager[None]:
+    """Under LoRA the frozen matrices are read into the form that the run's plan would give them."""
+    if not settings.lora:
+        return nullcontext()
+    name, precision = pretrained_location(str(settings.model), verify=False), str(settings.precision)
+    if settings.quantize:
+        frozen.import_four_bits()
+        return reading_as_base(name, "4bit")
+    if checkpoint is not None:
+        saved = _adapter_in(module_folders(checkpoint)[0])
+        is_rounded = saved.get("bf16") and precision in ("auto", "bf16")
+        return reading_as_base(name, frozen.form_of(saved) if is_rounded else "fp32")
+    if precision == "auto":
+        precision = automatic_precision(choose_device(settings.device), width_of(read_config(name)))
+    return reading_as_base(name, "bf16" if precision == "bf16" else "fp32")
+
+
+def _adapter_in(upstream: Path) -> Json:
+    return read_object(upstream / MODULE_DESCRIPTION).get("config", {}).get("lora", {})

@@ -19,9 +19,10 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
         can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
         precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
     make_trainable_weights_fp32(model)
+    with_experts = saved.get("bf16_experts", False) if saved else precision == "bf16"  # earlier releases left them
     for adapter in adapters_of(model):
-        if precision == "bf16" or adapter.is_rounded:  # first, or the device would need room for fp32
-            adapter.keep_frozen_in_bf16()
+        if precision == "bf16" or adapter.is_rounded or with_experts:  # first, or the device would need room for fp32
+            adapter.keep_frozen_in_bf16(with_experts)
     model.to(runtime.device).train()
     is_fast = wanted_level(settings, saved, runtime) != "plain"
     paths = {upstream.choose_path(is_fast) for upstream in upstreams}
@@ -34,6 +35,7 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
         "accumulation_steps": settings.accumulation_steps,
         "max_tokens": settings.max_tokens,
         "torch": str(torch.__version__),
+        **({"bf16_experts": True} if any(each.has_rounded_experts for each in adapters_of(model)) else {}),
     }
 
 

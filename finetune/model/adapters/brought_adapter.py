@@ -39,7 +39,7 @@ class BroughtAdapter(Adapter):
             "peft": {name: _described(config) for name, config in model.peft_config.items()},
             "active": list(dict.fromkeys(name for layer in layers for name in layer.active_adapters)),
         }
-        return cls(model, shape, *origins.trace(model, plain_weights(model), load))
+        return cls(model, shape, *origins.trace(model, plain_weights(model), load), load)
 
     def peft_config(self) -> PeftConfig:
         if len(self.shape["active"]) != 1:
@@ -50,7 +50,7 @@ class BroughtAdapter(Adapter):
         config = self.shape["peft"][self.shape["active"][0]]
         return {name: config[name] for name in ("peft_type", "r", "lora_alpha", "lora_dropout") if name in config}
 
-    def keep_frozen_in_bf16(self) -> None:
+    def keep_frozen_in_bf16(self, with_experts: bool = False) -> None:
         """The script goes on using its model, and may merge it: its weights stay as they are."""
 
     def inject(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune.errors import FinetuneError
 from finetune.model import own_head
-from finetune.model.adapters import half_layers, kept_bases, origins
+from finetune.model.adapters import frozen, half_layers, kept_bases, origins
 from finetune.model.adapters.origins import Load, Origin
 from finetune.model.folders import ADAPTER_WEIGHTS
 from finetune.notices import logger
@@ -29,16 +29,15 @@ if TYPE_CHECKING:
 
 
 _WRAPPING = re.compile(r"(\.token_adapter)?\.base_layer(?=\.)|\.original_module(?=\.)")
-# Their kernels take these layers' matrices and never call the layers, so an adapter would have no effect.
-_MAMBAS, _READ_BY_MAMBA = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"), (".out_proj", ".dt_proj")
 
 
 class Adapter:
     """Saves only what the base model does not hold: its own matrices, and any weight that is fresh or changed."""
 
-    def __init__(self, model: PreTrainedModel, shape: Json, origin: Origin, own_names: set[str]) -> None:
+    def __init__(self, model: PreTrainedModel, shape: Json, origin: Origin, own_names: set[str], load: Load) -> None:
         self.model, self.shape, self.origin, self._own_names = model, dict(shape), origin, own_names
-        self.is_rounded = False
+        self._load = load
+        self.is_rounded = self.has_rounded_experts = False
         self._checksums = self._checksums_of_origin()
         self._checked: dict[str, tuple[int, int, torch.Size]] = {}
 
@@ -59,7 +58,9 @@ class Adapter:
             for name, weight in model.named_parameters()
             if weight not in in_body and (name in own_names or not is_known)
         ]
-        adapter = cls(model, shape, origin, own_names)
+        adapter = cls(model, shape, origin, own_names, load)
+        halves = list(filter(half_layers.is_half, model.modules()))
+        adapter.is_rounded, adapter.has_rounded_experts = bool(halves), any(map(half_layers.are_experts, halves))
         adapter._put_in()
         for weight in head:
             weight.requires_grad_(True)
@@ -69,9 +70,9 @@ class Adapter:
     @classmethod
     def restored(cls, model: PreTrainedModel, folder: Path, saved: Json, load: Load) -> Adapter:
         """On a `model` that has just been read from the saved origin."""
-        adapter = cls(model, saved["shape"], Origin(**saved["base"]), set())
+        adapter = cls(model, saved["shape"], Origin(**saved["base"]), set(), load)
         adapter._put_in()
-        adapter.restore(folder, saved, load)
+        adapter.restore(folder, saved)
         for name, weight in model.named_parameters():
             weight.requires_grad_(_plain_name(name) in saved["trained"])
         return adapter
@@ -88,7 +89,7 @@ class Adapter:
 
     def settings(self) -> Json:
         """For people to read."""
-        return {f"lora_{name}": self.shape[name] for name in ("rank", "alpha", "dropout")}
+        return {f"lora_{name}": self.shape[name] for name in ("rank", "alpha", "dropout")} | self._quantizing()
 
     def own_weights(self) -> dict[str, Tensor]:
         """Under the names that they would have without peft's wrappers."""
@@ -114,10 +115,15 @@ class Adapter:
             "base": self.origin._asdict(),
             "trained": sorted(self._trained_names()),
             "bf16": self.is_rounded,
+            **({"bf16_experts": True} if self.has_rounded_experts else {}),
+            **self._quantizing(),
         }
 
     @torch.no_grad()
-    def restore(self, folder: Path, saved: Json, load: Load) -> None:
+    def restore(self, folder: Path, saved: Json) -> None:
+        if bool(saved.get("quantize")) != self.is_quantized:
+            how = "without" if self.is_quantized else "with"
+            raise FinetuneError(f"The adapter in {folder} was trained {how} --quantize. Use the same options.")
         weights, present = load_file(folder / ADAPTER_WEIGHTS), plain_weights(self.model)
         misfits = [name for name, each in weights.items() if name not in present or present[name].shape != each.shape]
         if misfits := misfits or [name for name in present if ".lora_" in name and name not in weights]:
@@ -127,30 +133,52 @@ class Adapter:
         base = Origin(**saved["base"])
         is_newer = base.name == self.origin.name and base.revision not in (None, self.origin.revision)
         if is_newer or (self._own_names - weights.keys()) & base.checksums.keys():
-            self._go_back_to(base if is_newer else self.origin, weights.keys(), load)
+            self._go_back_to(base if is_newer else self.origin, weights.keys())
         is_other = origins.mismatch(self.origin.name, present, base.checksums, weights.keys())
         if is_other and (kept := kept_bases.stand_in(saved["base"], folder)):
-            self._go_back_to(base._replace(name=kept), weights.keys(), load)
+            self._go_back_to(base._replace(name=kept), weights.keys())
             is_other = origins.mismatch(kept, present, base.checksums, weights.keys())
         if is_other:
             raise FinetuneError(
                 f"The adapter in {folder} was trained on other weights than {self.origin.name} holds now. "
                 "Bring back the base model as it was."
             )
+        replaced = {present[name] for name in weights}
+        for layer in filter(half_layers.is_half, self.model.modules()):
+            if not replaced.isdisjoint(half_layers.matrices_of(layer)):  # a script has trained or changed it
+                half_layers.widen(layer)
         for name, value in weights.items():
             present[name].copy_(value)
         self._own_names |= weights.keys()
         if saved["bf16"]:
-            self.keep_frozen_in_bf16()
+            self.keep_frozen_in_bf16(saved.get("bf16_experts", False))
 
-    def keep_frozen_in_bf16(self) -> None:
+    def keep_frozen_in_bf16(self, with_experts: bool = False) -> None:
         """Under autocast they are rounded so in every product anyway. The saved model remembers it."""
-        self.is_rounded = True
+        if self.is_quantized:
+            return
         own = set(self.own_weights().values())
-        exempt = getattr(self.model, "_keep_in_fp32_modules", None) or ()
-        for name, layer in _linear_layers(self.model, self.model.base_model):
-            if layer.weight not in own and set(exempt).isdisjoint(name.split(".")):
-                half_layers.halve(layer)
+        for layer in frozen.narrow_layers(self.model, with_experts).values():
+            if own.isdisjoint(half_layers.matrices_of(layer)) and half_layers.halve(layer):
+                self.has_rounded_experts |= half_layers.are_experts(layer)
+        self.is_rounded = True
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(frozen.checksum_before_quantizing(weight) is not None for weight in self.model.parameters())
+
+    def unquantize(self) -> None:
+        """Put the published matrices in the place of the 4-bit ones. That changes the model's outputs."""
+        if not self.is_quantized:
+            return
+        model, origin = self.model, self.origin
+        published, _ = self._load(type(model), origin.name, origin.revision, model.config, torch.float32, "fp32")
+        for name, layer in list(model.named_modules()):
+            if any(frozen.checksum_before_quantizing(each) is not None for each in layer.parameters(recurse=False)):
+                original = published.get_submodule(name.removesuffix(".base_layer")).requires_grad_(False)
+                model.set_submodule(name, original.to(layer.weight.device))
+        for layer in adapted_layers(model).values():
+            layer.fan_in_fan_out = isinstance(layer.get_base_layer(), Conv1D)
 
     def widen(self) -> None:
         """The same values in fp32, for a device that has the memory and would convert them in every call."""
@@ -158,6 +186,7 @@ class Adapter:
 
     def merge(self) -> PreTrainedModel:
         """Add the matrices into the weights, and leave a plain transformers model. The adapter is then spent."""
+        self.unquantize()
         self.widen()
         _merge_layers(self.model)
         output = None if self.model.config.is_encoder_decoder else self.model.get_output_embeddings()
@@ -168,7 +197,8 @@ class Adapter:
 
     def _put_in(self) -> None:
         before = set(self.model.requires_grad_(False).modules())
-        self.inject()
+        with half_layers.seeming_fp32(self.model):
+            self.inject()
         for module in set(self.model.modules()) - before:  # peft's new modules are all in training mode
             module.training = self.model.training
 
@@ -180,16 +210,26 @@ class Adapter:
                 f"peft cannot adapt this model's layers ({error}). Name others with --lora-targets, or train it whole."
             ) from error
 
-    def _go_back_to(self, base: Origin, replaced: Collection[str], load: Load) -> None:
+    def _go_back_to(self, base: Origin, replaced: Collection[str]) -> None:
         """The base model is newer than the run began with, or frozen weights were trained after the save."""
-        published, absent = load(type(self.model), str(base.name), base.revision, self.model.config, "auto")
-        present = plain_weights(self.model)
+        model, form = self.model, self._form()
+        published, absent = self._load(type(model), str(base.name), base.revision, model.config, "auto", form)
+        present = plain_weights(model)
         for name, weight in origins.weights_of(published).items():
             is_from_base = name not in absent if ADAPTER_WEIGHTS in base.checksums else name in base.checksums
             if is_from_base and name not in replaced:
                 present[name].copy_(weight)
+                if frozen.checksum_before_quantizing(weight) is not None:
+                    present[name].quant_state = weight.quant_state
+                    present[name].to(present[name].device)  # which takes the scales along
         self.origin = base
         self._checksums = self._checksums_of_origin()
+
+    def _quantizing(self) -> Json:
+        return {"quantize": "4bit"} if self.is_quantized else {}
+
+    def _form(self) -> frozen.Form:
+        return frozen.form_of({"bf16": self.is_rounded, "bf16_experts": self.has_rounded_experts} | self._quantizing())
 
     def _checksums_of_origin(self) -> dict[str, int]:
         if ADAPTER_WEIGHTS not in self.origin.checksums:
@@ -221,8 +261,11 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
 
 def keep_only_frozen_matrices_half(model: PreTrainedModel) -> None:
     """A model that came in half precision then computes as it will when it is loaded again, in little more memory."""
-    layers = (layer for _, layer in _linear_layers(model, model.base_model) if not layer.weight.requires_grad)
-    kept = {layer.weight for layer in layers if layer.weight.dtype == torch.bfloat16 and half_layers.halve(layer)}
+    layers = (layer for _, layer in frozen.linear_layers(model, model.base_model) if not layer.weight.requires_grad)
+    for layer in layers:
+        if layer.weight.dtype == torch.bfloat16:
+            half_layers.halve(layer)
+    kept = {each for layer in filter(half_layers.is_half, model.modules()) for each in half_layers.matrices_of(layer)}
     half_layers.make_fp32(model, but=kept)
 
 
@@ -250,16 +293,6 @@ def _merge_layers(model: nn.Module) -> None:
     unwrap(model)
 
 
-def _linear_layers(model: PreTrainedModel, body: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
-    """Those that compute the token states, and are called as layers."""
-    pooler = getattr(body, "pooler", None) or nn.Identity()
-    inside = set(body.modules()) - {*pooler.modules(), model.get_output_embeddings()}
-    uncalled = _READ_BY_MAMBA if model.config.model_type in _MAMBAS else ()
-    for name, each in model.named_modules():
-        if each in inside and isinstance(each, nn.Linear | Conv1D) and not name.endswith(uncalled):
-            yield name, each
-
-
 def _tell_what_is_adapted(model: nn.Module, body: nn.Module) -> None:
     adapted = adapted_layers(model)
     has_adapter = {weight for layer in adapted.values() for weight in layer.parameters()}
@@ -271,7 +304,7 @@ def _tell_what_is_adapted(model: nn.Module, body: nn.Module) -> None:
     }
     told = f"LoRA adapts {len(adapted)} layers: {_endings(adapted)}."
     if left:
-        share = sum(map(Tensor.numel, left.values())) / sum(map(Tensor.numel, matrices))
+        share = sum(map(frozen.size_of, left.values())) / sum(map(frozen.size_of, matrices))
         told += f" These have no adapter and stay as they are, {share:.0%} of the layers' weights: {_endings(left)}."
     logger.info("%s", told)
 
@@ -283,7 +316,7 @@ def _endings(names: Iterable[str]) -> str:
 
 
 def _target_layers(model: PreTrainedModel, body: nn.Module, wanted: Sequence[str] | None) -> list[str]:
-    names = [name for name, _ in _linear_layers(model, body)]
+    names = [name for name, _ in frozen.linear_layers(model, body)]
     for target in wanted or ():
         if not any(f".{name}".endswith(f".{target}") for name in names):
             endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))

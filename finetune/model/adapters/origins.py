@@ -4,21 +4,24 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from finetune.errors import FinetuneError
 from finetune.files import destinations
-from finetune.model.adapters import kept_bases
+from finetune.model.adapters import frozen, kept_bases
 from finetune.model.folders import ADAPTER_WEIGHTS
 from finetune.notices import logger
 from heads import storage
 
-Load = Callable[[type[PreTrainedModel], str, str | None, PreTrainedConfig, str], tuple[PreTrainedModel, set[str]]]
+Load = Callable[..., tuple[PreTrainedModel, set[str]]]
 """`loading.load_published`, which is handed down since a base may be an adapter itself."""
+
+_just_read: WeakKeyDictionary[nn.Module, dict[str, torch.Size]] = WeakKeyDictionary()
 
 
 class Origin(NamedTuple):
@@ -27,14 +30,21 @@ class Origin(NamedTuple):
     checksums: dict[str, int]
 
 
+def note_as_read(model: PreTrainedModel, absent: Collection[str]) -> None:
+    """For a model in which only tables may grow before it is traced, so that its files need not be read twice."""
+    _just_read[model] = {name: weight.shape for name, weight in weights_of(model).items() if name not in absent}
+
+
 def trace(model: PreTrainedModel, weights: Mapping[str, Tensor], load: Load) -> tuple[Origin, set[str]]:
     """Where `model` came from, and the names of its `weights` that cannot be had from there."""
     name = model.name_or_path or None
     revision = None if name is None or Path(name).exists() else _cached_revision(name)
     kept: dict[str, Tensor] = {}
     try:
-        if name is not None:
-            name = str(Path(name).absolute()) if Path(name).exists() else name
+        name = str(Path(name).absolute()) if name is not None and Path(name).exists() else name
+        if (shapes := _just_read.pop(model, None)) is not None:
+            kept = {key: each for key, each in weights.items() if shapes.get(key) == each.shape}
+        elif name is not None:
             reference, absent = load(type(model), name, revision, model.config, "auto")
             published = {key: each for key, each in weights_of(reference).items() if key not in absent}
             kept = {
@@ -103,4 +113,6 @@ def _of_adapter(name: str | None) -> dict[str, int]:
 
 def checksum(weight: Tensor) -> int:
     """Of the values in bf16, so that it holds however they are kept."""
-    return zlib.crc32(weight.detach().to("cpu", torch.bfloat16).reshape(-1).view(torch.int16).numpy().tobytes())
+    if (noted := frozen.checksum_before_quantizing(weight)) is not None:
+        return noted
+    return zlib.crc32(weight.detach().to("cpu", torch.bfloat16).reshape(-1).view(torch.int16).numpy().data)
