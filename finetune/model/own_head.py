@@ -49,7 +49,10 @@ def input_names(model: object) -> set[str]:
 
 
 def has_separable_loss(model: PreTrainedModel) -> bool:
-    """Whether the loss is known to be a plain mean over targets, so that a batch may be cut by length."""
+    """Whether the loss is known to be a plain mean over targets, so that a batch may be cut by length.
+
+    A causal language model's router loss is taken apart from that.
+    """
     kinds = (
         modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
         modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
@@ -57,12 +60,24 @@ def has_separable_loss(model: PreTrainedModel) -> bool:
         modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
         modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     )
-    return not has_router_loss(model) and any(_is_kind(model, names, exactly=True) for names in kinds)
+    return any(_is_kind(model, names, exactly=True) for names in (_CAUSAL_LMS if has_router_loss(model) else kinds))
 
 
 def has_router_loss(model: PreTrainedModel) -> bool:
     """Whether a mixture of experts adds a loss that balances them."""
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+
+
+def set_router_loss(model: PreTrainedModel, weight: float) -> None:
+    """In the config too, so that it is saved, and compared when the run resumes."""
+    config = model.config.get_text_config()
+    if not hasattr(model, "router_aux_loss_coef"):
+        raise FinetuneError(
+            f"--router-loss is for a mixture of experts that has a balancing loss in transformers, such as Mixtral or "
+            f"Qwen3-MoE, and {config.model_type} has none. Leave it out."
+        )
+    model.router_aux_loss_coef = config.router_aux_loss_coef = weight
+    config.output_router_logits = weight > 0
 
 
 def run(model: PreTrainedModel, features: Features, accepted: Collection[str]) -> Features:

@@ -10,6 +10,7 @@ from finetune.errors import FinetuneError
 from finetune.model.adapters import frozen
 from finetune.model.folders import module_folders
 from finetune.model.loading import reading_as_base
+from finetune.model.own_head import set_router_loss
 from finetune.model.pretrained import read_config, width_of
 from finetune.model.saving import encode_as_in
 from finetune.model.sequential import Model, joined
@@ -43,6 +44,8 @@ def build_model(settings: RunSettings, splits: Splits) -> Model:
         branch[0] = upstream
     if settings.heads is not None:
         model = joined(upstream, branches, weights_of(settings))
+    if settings.router_loss is not None:
+        set_router_loss(upstream.transformer, settings.router_loss)
     if settings.lora:
         with keeping_random_state(choose_device(settings.device)):
             set_seed(settings.seed)

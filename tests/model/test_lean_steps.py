@@ -30,7 +30,6 @@ OPTIONS = {
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
     "opt": {"ffn_dim": 32, "word_embed_proj_dim": tiny.HIDDEN},
 }
-RUNS_WHOLE = {"opt"}  # its head calls the body's inner decoder
 
 
 def token_rows(kind, count=6):
@@ -65,7 +64,7 @@ def test_a_stock_model_run_in_two_parts_takes_its_own_gradient(kind, family, tmp
     model, rows = built(kind, family), token_rows(kind)
     reference = copy.deepcopy(model)
     trainer = one_step(model, rows, tmp_path)
-    assert (paths_of(trainer.model.upstream)._split_head is None) == (family in RUNS_WHOLE)
+    assert paths_of(trainer.model.upstream)._split_head is not None
 
     reference.config.pad_token_id = model.config.pad_token_id
     loss = reference.train()(**collate_padded(rows, 1)).loss

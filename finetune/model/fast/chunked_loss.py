@@ -29,12 +29,19 @@ class GradientKeeper(Protocol):
 gradient_keeper: ContextVar[GradientKeeper | None] = ContextVar("gradient_keeper", default=None)
 
 
-def chunked_cross_entropy(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-    """`cross_entropy(linear(states, weight, bias), labels)`. It can be differentiated once."""
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Bent smoothly to stay within the cap, as in Gemma 2."""
+    return logits if cap is None else (logits / cap).tanh() * cap
+
+
+def chunked_cross_entropy(
+    states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
+) -> Tensor:
+    """`cross_entropy(capped(linear(states, weight, bias), cap), labels)`. It can be differentiated once."""
     device = states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
-        summed = _Summed.apply(states, weight, bias, labels, dtype, torch.is_grad_enabled())
+        summed = _Summed.apply(states, weight, bias, labels, dtype, torch.is_grad_enabled(), cap)
     return summed / (labels != IGNORED_LABEL).sum()
 
 
@@ -50,6 +57,7 @@ class _Summed(torch.autograd.Function):
         labels: Tensor,
         dtype: torch.dtype,
         trains: bool,
+        cap: float | None,
     ) -> Tensor:
         for_states, for_weight, for_bias = (trains and needed for needed in context.needs_input_grad[:3])
         matrix, offset = weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -57,7 +65,8 @@ class _Summed(torch.autograd.Function):
         chunks = max(-(-len(states) * len(weight) // most), 1)
         may_overflow = dtype == torch.float16 and (for_weight or for_bias) and len(states)
         divisor = context.divisor = _divisor(states, -(-len(states) // chunks)) if may_overflow else None
-        softmax = (_SoftmaxInPlace if states.is_cpu else _Softmax)(matrix, offset)
+        usual = _SoftmaxInPlace if states.is_cpu else _Softmax
+        softmax = usual(matrix, offset) if cap is None else _CappedSoftmax(matrix, offset, cap)
         keeper = gradient_keeper.get()
         memory = keeper.memory_for(weight) if keeper and for_weight else None
         total = states.new_zeros((), dtype=torch.float32)
@@ -95,7 +104,7 @@ class _Summed(torch.autograd.Function):
         )
         if context.give:
             context.give(of_weight)
-        return of_states, None if context.give else of_weight, of_bias, None, None, None
+        return of_states, None if context.give else of_weight, of_bias, None, None, None, None
 
 
 class _Softmax:
@@ -138,6 +147,22 @@ class _SoftmaxInPlace(_Softmax):
         logits, scores = (each[: len(targets)] for each in self._scores)
         _less_one(scores.div_(self._sums), targets)
         return scores if logits.dtype == scores.dtype else logits.copy_(scores)
+
+
+class _CappedSoftmax(_Softmax):
+    def __init__(self, matrix: Tensor, offset: Tensor | None, cap: float) -> None:
+        super().__init__(matrix, offset)
+        self._cap = cap
+
+    def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
+        self._scores.clear()
+        bent = functional.linear(rows, self._matrix, self._offset).float().div_(self._cap).tanh_()
+        self._scores += [bent, (bent * self._cap).log_softmax(1)]
+        return -self._scores[1].gather(1, targets)
+
+    def errors(self, targets: Tensor) -> Tensor:
+        errors = _less_one(self._scores.pop().exp_(), targets)
+        return errors.mul_(self._scores.pop().square_().neg_().add_(1)).to(self._matrix.dtype)
 
 
 def _divisor(states: Tensor, rows: int) -> Tensor:

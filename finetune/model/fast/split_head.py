@@ -2,6 +2,9 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from finetune.errors import brief
 from finetune.model import global_attention, own_head
 from finetune.model.collation import collate_padded, to_device
 from finetune.model.fast import execution
-from finetune.model.fast.chunked_loss import chunked_cross_entropy
+from finetune.model.fast.chunked_loss import capped, chunked_cross_entropy
 from finetune.model.fast.swaps import has_hooks
 from heads.labels import IGNORED_LABEL
 from heads.layout import Features, Layout, find_labels, padded_view
@@ -30,6 +33,11 @@ class SplitHead:
         self._model, self._run_body, self._pad_id = model, run_body, pad_id
         self._task = own_head.language_task(model)
         self._other_inputs = own_head.input_names(model) - {*_TOKEN_KEYS, "attention_mask", "labels"}
+        self.logit_cap: float | None = getattr(model.config.get_text_config(), "final_logit_softcapping", None) or None
+        """For `capped`. What `_states_of_targets` gives leaves it out."""
+        self._uncapped_config = copy.deepcopy(model.config) if self.logit_cap else None
+        if self._uncapped_config is not None:
+            self._uncapped_config.get_text_config().final_logit_softcapping = None
 
     def prepare(self, features: object, group_cost: int, loss_only: bool) -> Features | None:
         """On the host. None leaves the batch to the model's plain forward."""
@@ -66,8 +74,7 @@ class SplitHead:
     def run(self, features: Features) -> Features:
         model = self._model
         if self._task is not None:
-            states, projection, bias = self._states_of_targets(features)
-            return {"loss": chunked_cross_entropy(states, projection, bias, features["target_ids"]), "logits": None}
+            return {"loss": self._loss(features, with_router=model.training), "logits": None}
         states = features["layout"].pad(self._body_states(features))
         pooler = getattr(model.base_model, "pooler", None)
         head = _with(model, {model.base_model: _Given(states, None if pooler is None else pooler(states))})
@@ -84,8 +91,8 @@ class SplitHead:
             projection = model.get_output_embeddings()
             if type(projection) is not nn.Linear or has_hooks(projection):
                 return "its output layer is not a plain linear one"
-            if getattr(model.config.get_text_config(), "final_logit_softcapping", None):
-                return "it caps its logits"  # which is too slight to show on every probe
+            if self.logit_cap and self._task != "causal-lm":
+                return "it caps its logits"
         rows = [{"input_ids": ids} | ({"labels": ids.flip(0)} if self._task else {}) for ids in sequences]
         padded = collate_padded(rows, self._pad_id)
         try:
@@ -95,16 +102,55 @@ class SplitHead:
                 plain, ours = own_head.run(model, padded, own_head.input_names(model)), self.run(prepared)
                 found, expected = ours["logits"], plain["logits"]
                 if self._task is not None:
-                    found = nn.functional.linear(*self._states_of_targets(prepared))
+                    found = capped(nn.functional.linear(*self._states_of_targets(prepared)), self.logit_cap)
                     counted = padded["labels"] != IGNORED_LABEL
                     expected = expected[:, :-1][counted[:, 1:]] if self._task == "causal-lm" else expected[counted]
                 elif expected.dim() == 3:
                     found, expected = (logits[padded["attention_mask"].bool()] for logits in (found, expected))
                 pairs = [(found, expected), *([(ours["loss"], plain["loss"])] if self._task else [])]
+                pairs += self._pairs_of_cap() if self._task and self.logit_cap else []
+                pairs += self._pairs_of_router(prepared, padded) if own_head.has_router_loss(model) else []
                 error = max(float((ours - plain).norm() / plain.norm().clamp(min=1e-6)) for ours, plain in pairs)
         except Exception as failure:  # any model may be given, and each fails in its own way
             return f"its head fails apart from its body ({brief(failure)})"
         return None if error <= execution.tolerance(model) else f"apart from its body, its head differs by {error:.1e}"
+
+    def _pairs_of_cap(self) -> list[tuple[Tensor, Tensor]]:
+        """The cap is too slight to show on every probe, so this one has far larger states."""
+        model, projection = self._model, self._model.get_output_embeddings()
+        states = torch.linspace(-1e3, 1e3, projection.in_features, device=model.device)[None]
+        expected = _with(model, {model.base_model: _Given(states[None])})(input_ids=_no_ids(states)).logits[0]
+        return [(capped(projection(self._before_output_layer(states)), self.logit_cap), expected)]
+
+    def _pairs_of_router(self, prepared: Features, padded: Features) -> list[tuple[Tensor, Tensor]]:
+        plain = self._model(**{key: padded[key] for key in ("input_ids", "attention_mask", "labels")}, use_cache=False)
+        return [(self._loss(prepared, with_router=True), plain.loss)]
+
+    def _loss(self, features: Features, with_router: bool) -> Tensor:
+        model, calls = self._model, list[Any]()
+        with ExitStack() as stack:
+            if with_router and own_head.has_router_loss(model):
+                stack.enter_context(model.base_model.register_forward_hook(lambda *call: calls.append(call[-1])))
+            states, projection, bias = self._states_of_targets(features)
+        loss = chunked_cross_entropy(states, projection, bias, features["target_ids"], self.logit_cap)
+        return loss + self._router_loss(calls, features["layout"]) if calls else loss
+
+    def _router_loss(self, outputs: list[Any], layout: Layout) -> Tensor | float:
+        """As the model's own head takes it, with the filler as padding."""
+        model, states = self._model, outputs[0].last_hidden_state
+        if len(outputs) > 1 or len(states) > 1:
+            raise NotImplementedError("its router's loss would count the padding")
+        is_real = layout.sequence_ids < layout.sequences
+        body = _Given(states[:, :1], router_logits=tuple(each[: len(is_real)] for each in outputs[0].router_logits))
+        head = _with(model, {model.base_model: body, model.get_output_embeddings(): nn.Identity()})
+        imbalance = head(input_ids=_no_ids(states), attention_mask=is_real[None].long()).get("aux_loss")
+        return 0.0 if imbalance is None else model.router_aux_loss_coef * imbalance
+
+    def _before_output_layer(self, states: Tensor) -> Tensor:
+        model = self._model
+        head = _with(model, {model.base_model: _Given(states[None]), model.get_output_embeddings(): nn.Identity()})
+        head.config = self._uncapped_config or model.config
+        return head(input_ids=_no_ids(states)).logits.squeeze(0)
 
     def _body_states(self, features: Features) -> Tensor:
         return self._run_body({key: features[key][0] for key in features["packed_keys"]}, features["layout"])
@@ -114,9 +160,8 @@ class SplitHead:
         model, (rows, columns) = self._model, features["target_places"].unbind(1)
         projection = model.get_output_embeddings()
         if self._task != "seq2seq":
-            body = _Given(self._body_states(features).index_select(0, columns)[None])
-            head = _with(model, {model.base_model: body, projection: nn.Identity()})
-            return head(input_ids=None).logits.squeeze(0), projection.weight, projection.bias
+            states = self._before_output_layer(self._body_states(features).index_select(0, columns))
+            return states, projection.weight, projection.bias
         stacks, bias = _with(model, {projection: nn.Identity()}), projection.bias
         if "final_logits_bias" in model._buffers:  # BART's family adds it after the output layer
             bias = model.final_logits_bias[0]
@@ -137,15 +182,27 @@ class SplitHead:
         }
 
 
+@dataclass
+class _Output(BaseModelOutputWithPoolingAndCrossAttentions):
+    """With what some heads pass on from their bodies."""
+
+    router_logits: tuple[Tensor, ...] | None = None
+    shared_kv_states: None = None
+
+
 class _Given(nn.Module):
     """Stands in for a body that has been run."""
 
-    def __init__(self, states: Tensor, pooled: Tensor | None = None) -> None:
+    def __init__(
+        self, states: Tensor, pooled: Tensor | None = None, router_logits: tuple[Tensor, ...] | None = None
+    ) -> None:
         super().__init__()
-        self._output = BaseModelOutputWithPoolingAndCrossAttentions(last_hidden_state=states, pooler_output=pooled)
+        self._output = _Output(last_hidden_state=states, pooler_output=pooled, router_logits=router_logits)
 
-    def forward(self, *args: object, **kwargs: object) -> BaseModelOutputWithPoolingAndCrossAttentions:
+    def forward(self, *args: object, **kwargs: object) -> _Output:
         return self._output
+
+    decoder = forward  # which OPT's head calls in the body's place
 
 
 def _with(module: PreTrainedModel, stand_ins: Mapping[nn.Module, nn.Module]) -> PreTrainedModel:
@@ -158,6 +215,11 @@ def _with(module: PreTrainedModel, stand_ins: Mapping[nn.Module, nn.Module]) -> 
     changed = copy.copy(module)
     changed._modules = children
     return changed
+
+
+def _no_ids(states: Tensor) -> Tensor:
+    """Gemma 4's head reads their number."""
+    return states.new_zeros(1, len(states), dtype=torch.long)
 
 
 def _targets(labels: Tensor) -> Features:
