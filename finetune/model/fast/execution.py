@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from finetune.errors import brief
 from finetune.model.collation import fill_of
-from finetune.model.fast.attention import packed_attention_for
+from finetune.model.fast.attention import caps_scores, packed_attention_for
 from finetune.model.fast.flash_attention import FlashAttention
 from finetune.model.fast.grouped_attention import GroupedAttention, Pattern
 from finetune.model.fast.swaps import Swap, Swaps
@@ -115,7 +115,8 @@ def run_padded(encoder: PreTrainedModel, inputs: TokenInputs, layout: Layout, pa
 
 def check_packing(encoder: PreTrainedModel, sequences: list[Tensor]) -> str | None:
     """Why `encoder` cannot run with packed attention, or None if that equals its plain forward."""
-    is_replaceable = encoder._can_set_attn_implementation() and getattr(encoder, "_supports_sdpa", False)
+    is_usual = getattr(encoder, "_supports_sdpa", False) or caps_scores(encoder.config)
+    is_replaceable = encoder._can_set_attn_implementation() and is_usual
     if not (own.can_run(encoder) if (own := own_packing(encoder)) else is_replaceable):
         return "its attention cannot be replaced"
     if "position_ids" not in inspect.signature(encoder.forward).parameters:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from finetune.model.fast.cheap_layers import dropout
+from finetune.model.fast.chunked_loss import capped
 from heads.layout import Layout, LengthGroup
 
 
@@ -18,6 +19,7 @@ class Pattern(NamedTuple):
     dropout: float
     scale: float | None
     bias: Tensor | None = None  # for the scores, `[1, heads, width, width]` of the longest sequence or more
+    cap: float | None = None  # within which tanh keeps the scores
 
 
 class _Route(NamedTuple):
@@ -96,21 +98,23 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | Non
             return _attend(queries.float(), keys.float(), values.float(), allowed, pattern).to(values.dtype)
     causal, rate = pattern.causal and allowed is None, pattern.dropout
     is_grouped = keys.shape[1] != queries.shape[1]
-    if is_grouped and not queries.is_cpu:  # only flash and the quadratic kernel take grouped queries there
+    if is_grouped and (
+        pattern.cap or not queries.is_cpu
+    ):  # only flash and the quadratic kernel take grouped queries there
         keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
         is_grouped = False
     if pattern.bias is not None:
         bias = pattern.bias[..., : queries.shape[2], : queries.shape[2]].to(queries.dtype)
         allowed = bias.contiguous() if allowed is None else bias.where(allowed, -torch.inf)
-    if not rate or is_grouped or queries.device.type != "cpu":
+    if not pattern.cap and (not rate or is_grouped or queries.device.type != "cpu"):
         return functional.scaled_dot_product_attention(
             queries, keys, values, allowed, rate, is_causal=causal, scale=pattern.scale, enable_gqa=is_grouped
         )
-    # With dropout, torch has no fused kernel for a CPU and does this too, with its slow masks.
+    # With dropout, torch has no fused kernel for a CPU and does this too, with its slow masks. None has a cap.
     if causal:
-        allowed = torch.ones(queries.shape[2], queries.shape[2], dtype=torch.bool).tril()
+        allowed = torch.ones(queries.shape[2], queries.shape[2], dtype=torch.bool, device=queries.device).tril()
     scale = queries.shape[-1] ** -0.5 if pattern.scale is None else pattern.scale
-    scores = queries * scale @ keys.transpose(2, 3)
+    scores = capped(queries * scale @ keys.transpose(2, 3), pattern.cap)
     if allowed is not None:
         scores += allowed if allowed.is_floating_point() else torch.where(allowed, 0.0, -torch.inf)
     return dropout(scores.softmax(-1), rate) @ values

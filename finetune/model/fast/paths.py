@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from finetune.model import own_head
 from finetune.model.collation import Side, collate_padded
 from finetune.model.fast import execution, flash_attention, padding
+from finetune.model.fast.attention import caps_scores
 from finetune.model.fast.cheap_layers import cheap_layers_for
 from finetune.model.fast.split_head import SplitHead
 from finetune.model.fast.swaps import Swaps, has_hooks
@@ -44,9 +45,9 @@ class Paths:
 
     @property
     def unpads_batches(self) -> bool:
-        """Whether a model with its own head gains nothing from batches of like length."""
+        """Whether a model with its own head gains nothing from batches of like length, or must not get them."""
         is_split = self._is_fast and self._split_head and not self.model.config.is_encoder_decoder
-        return bool(is_split) or self.padding_side is None
+        return bool(is_split) or self.padding_side is None or own_head.has_router_loss(self.model)
 
     @cached_property
     def padding_side(self) -> Side | None:
@@ -99,7 +100,12 @@ class Paths:
     def use_flash(self, dtype: torch.dtype | None) -> None:
         """Under autocast to `dtype`, if the kernel passes its check on the model's device. None turns it off."""
         self._flash = None
-        if dtype is None or self.kernel == "padded" or execution.own_packing(self.body):
+        if (
+            dtype is None
+            or self.kernel == "padded"
+            or execution.own_packing(self.body)
+            or caps_scores(self.body.config)
+        ):
             return
         if reason := flash_attention.check(execution.attention_shapes(self.body), self.model.device, dtype):
             logger.info("Attention runs in groups of like length, since the flash kernel cannot be used: %s.", reason)
