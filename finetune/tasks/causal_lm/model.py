@@ -63,7 +63,7 @@ class CausalLMExport(GeneratorExport):
 class CausalLMTask(LanguageTask):
     name = "causal-lm"
     codec_class, export_class = CausalLMCodec, CausalLMExport
-    options = ("max_new_tokens", "chat_template")
+    options = ("max_new_tokens", "chat_template", "router_loss")
     codec: CausalLMCodec
 
     @classmethod
