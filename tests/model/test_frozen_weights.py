@@ -247,7 +247,7 @@ def test_what_cannot_be_kept_in_4_bits_is_refused(tmp_path, monkeypatch):
     options = causal(tmp_path)
     refused("--quantize has no effect without --lora", **options | {"lora": False, "lora_rank": 16})
     refused(r"cannot hold its experts, which are \d+%", **causal(tmp_path, "qwen3_moe", **EXPERTS))
-    refused("kernels read the matrices", **causal(tmp_path, "mamba"))
+    refused("read their matrices", **causal(tmp_path, "mamba"))
     config = transformers.BitsAndBytesConfig(**NF4)
     quantized = transformers.AutoModelForCausalLM.from_pretrained(options["model"], quantization_config=config)
     quantized.save_pretrained(options["model"])

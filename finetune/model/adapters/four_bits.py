@@ -1,5 +1,7 @@
 """Frozen linear layers in bitsandbytes' NF4. Import it through `frozen.import_four_bits`."""
 
+import ctypes
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -36,6 +38,7 @@ class Quantize(Bnb4bitQuantize):
         quantized = super().convert(input_dict, **options)
         for name, given in input_dict.items():
             quantized[name].quant_state.checksum = origins.checksum(given[0] if isinstance(given, list) else given)
+        _return_freed_memory()
         return quantized
 
 
@@ -53,3 +56,9 @@ def put_in(model: PreTrainedModel, wanted: Collection[str]) -> list[str]:
     for layer in layers.values():
         layer.__class__ = FourBitLinear
     return list(layers)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the gaps that quantising leaves between the matrices, which are several times their size."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

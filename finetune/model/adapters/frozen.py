@@ -113,8 +113,8 @@ def _refuse_4_bits(model: PreTrainedModel) -> None:
     stacked = (each for name, each in model.named_parameters() if each.dim() == 3 and "expert" in name)
     if share := sum(map(Tensor.numel, stacked)) / sum(map(Tensor.numel, model.parameters())):
         reason = f"bitsandbytes cannot hold its experts, which are {share:.0%} of its weights"
-    elif model.config.model_type in _MAMBAS or any("Mamba" in type(each).__name__ for each in model.modules()):
-        reason = "its kernels read the matrices directly"
+    elif any(type(each).__name__.endswith(("Mixer", "RwkvBlock")) for each in model.modules()):  # Mamba's, RWKV's
+        reason = "its layers read their matrices directly"
     else:
         return
     raise FinetuneError(
