@@ -22,6 +22,8 @@ class FourBitLinear(bitsandbytes.nn.Linear4bit):
     the matrix in an evaluation, after which all gradients are wrong.
     """
 
+    weight: bitsandbytes.nn.Params4bit
+
     def forward(self, x: Tensor) -> Tensor:
         device = x.device.type
         x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x

@@ -220,7 +220,7 @@ class Adapter:
             if is_from_base and name not in replaced:
                 present[name].copy_(weight)
                 if frozen.checksum_before_quantizing(weight) is not None:
-                    present[name].quant_state = weight.quant_state
+                    vars(present[name])["quant_state"] = vars(weight)["quant_state"]
                     present[name].to(present[name].device)  # which takes the scales along
         self.origin = base
         self._checksums = self._checksums_of_origin()
