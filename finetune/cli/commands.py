@@ -101,7 +101,7 @@ def command_parser() -> Parser:
     export.add_argument("--format", metavar="transformers|onnx", help="what loads it; by default transformers")
     export.add_argument("--int8", action="store_true", help="onnx: a quarter of the size, and faster")
     export.add_argument(
-        "--data", nargs="+", metavar="FILE", help="labelled rows to check --int8 on; by default the dev rows"
+        "--data", nargs="+", metavar="FILE", help="rows to score --int8 or a 4-bit run on; by default the dev rows"
     )
     export.add_argument("--max-loss", type=float, metavar="X", help="the most of the main score that --int8 may lose")
     export.add_argument("--adapter", action="store_true", help="write a LoRA model as a peft adapter, not merged")
