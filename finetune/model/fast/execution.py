@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from finetune.errors import brief
 from finetune.model.collation import fill_of
-from finetune.model.fast.attention import packed_attention_for
+from finetune.model.fast.attention import caps_scores, packed_attention_for
 from finetune.model.fast.flash_attention import FlashAttention
 from finetune.model.fast.grouped_attention import GroupedAttention, Pattern
 from finetune.model.fast.lean_encoder import LeanEncoder
@@ -115,8 +115,8 @@ def run_padded(encoder: PreTrainedModel, inputs: TokenInputs, layout: Layout, pa
 
 def check_packing(encoder: PreTrainedModel, sequences: list[Tensor], lean: LeanEncoder | None = None) -> str | None:
     """Why `encoder` cannot run with packed attention, or as `lean`, or None if that equals its plain forward."""
-    is_replaceable = encoder._can_set_attn_implementation() and getattr(encoder, "_supports_sdpa", False)
-    if not (lean or is_replaceable):
+    is_usual = getattr(encoder, "_supports_sdpa", False) or caps_scores(encoder.config)
+    if not (lean or (encoder._can_set_attn_implementation() and is_usual)):
         return "its attention cannot be replaced"
     if "position_ids" not in inspect.signature(encoder.forward).parameters:
         return "it takes no position ids"

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from finetune.model import own_head
 from finetune.model.collation import Side, collate_padded
 from finetune.model.fast import execution, flash_attention, padding
-from finetune.model.fast.attention import packed_attention_for
+from finetune.model.fast.attention import caps_scores, packed_attention_for
 from finetune.model.fast.cheap_layers import cheap_layers_for
 from finetune.model.fast.lean_encoder import LeanEncoder, first_tokens_only, is_stock
 from finetune.model.fast.split_head import SplitHead
@@ -47,9 +47,9 @@ class Paths:
 
     @property
     def unpads_batches(self) -> bool:
-        """Whether a model with its own head gains nothing from batches of like length."""
+        """Whether a model with its own head gains nothing from batches of like length, or must not get them."""
         is_split = self._is_fast and self._split_head and not self.model.config.is_encoder_decoder
-        return bool(is_split) or self.padding_side is None
+        return bool(is_split) or self.padding_side is None or own_head.has_router_loss(self.model)
 
     @cached_property
     def padding_side(self) -> Side | None:
@@ -102,7 +102,7 @@ class Paths:
     def use_flash(self, dtype: torch.dtype | None) -> None:
         """Under autocast to `dtype`, if the kernel passes its check on the model's device. None turns it off."""
         self._flash = None
-        if dtype is None or self.kernel == "padded" or not self._has_packed_attention:
+        if dtype is None or self.kernel == "padded" or not self._has_packed_attention or caps_scores(self.body.config):
             return
         if reason := flash_attention.check(execution.attention_shapes(self.body), self.model.device, dtype):
             logger.info("Attention runs in groups of like length, since the flash kernel cannot be used: %s.", reason)
