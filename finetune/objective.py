@@ -24,6 +24,7 @@ class Totals(NamedTuple):
     loss: Tensor  # the mean over the targets
     targets: float
     extras: list[tuple[str, float, float]]  # each batch's other numbers, with its targets
+    counts: tuple[int, int] = (0, 0)  # the window's examples and tokens
 
     def means(self) -> dict[str, float]:
         sums: dict[str, tuple[float, float]] = {}

@@ -29,6 +29,7 @@ class Window:
     micro_batches: list[MicroBatch]
     truncated: int  # among the examples that were encoded for this window
     notices: Notices = field(default_factory=Notices)  # of the same examples
+    counts: tuple[int, int] = (0, 0)  # this process's examples and tokens, however a step then cuts them
 
 
 @dataclass
@@ -125,7 +126,8 @@ class Windows(Dataset):
             if items:
                 items = self.batcher.varied(items, self.seed, draw.epoch)
                 batches += self.batcher.micro_batches(items, self.max_tokens)
-        return Window(step, draw.epoch, draw.ids, draw.after, batches, truncated)
+        counts = sum(batch.size for batch in batches), sum(batch.tokens for batch in batches)
+        return Window(step, draw.epoch, draw.ids, draw.after, batches, truncated, counts=counts)
 
     def _own_slots(self, draw: Draw) -> Sequence[Sequence[int]]:
         count = len(draw.ids)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from finetune.model.collation import map_tensors
 from finetune.model.upstream import adapters_of
+from finetune.runtime import shards
 
 Fingerprints = dict[str, int]
 
@@ -45,7 +46,7 @@ def distance(expected: object, found: object) -> float:
 
 def _fingerprint(tensor: Tensor) -> int:
     """The wrapping sums of its rows' and columns' bits: exact on any device, and far quicker than a checksum."""
-    values = tensor.detach().to_dense()
+    values = shards.whole(tensor).detach().to_dense()
     values = torch.view_as_real(values) if values.is_complex() else values
     bits = torch.atleast_2d(values.float()).flatten(1).contiguous().view(torch.int32)
     sums = torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)])

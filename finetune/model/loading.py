@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.errors import FinetuneError
@@ -19,9 +18,12 @@ from finetune.model.adapters.brought_adapter import BroughtAdapter
 from finetune.model.adapters.frozen import Form
 from finetune.model.adapters.lora import Adapter
 from finetune.model.folders import ADAPTER_WEIGHTS, module_folders, verified_config
+from finetune.model.layer_parts import InParts
 from finetune.model.pretrained import architecture_of, auto_class_of_body, read_config, saved_class
+from finetune.model.weight_files import read_tensor, shapes_in
 from finetune.notices import logger
 from finetune.run_files import MODULE_DESCRIPTION, RUN_DESCRIPTION, read_object
+from finetune.runtime import shards
 from finetune.schema import Json
 
 # For each task: the architecture that it needs, the class that loads it, and a model to suggest.
@@ -36,6 +38,7 @@ _MOVING = (
 )
 
 _base_to_be: ContextVar[tuple[str, Form] | None] = ContextVar("base_to_be", default=None)
+_place: ContextVar[tuple[int, int] | None] = ContextVar("place", default=None)
 
 
 @contextmanager
@@ -46,6 +49,16 @@ def reading_as_base(name: str, form: Form) -> Iterator[None]:
         yield
     finally:
         _base_to_be.reset(token)
+
+
+@contextmanager
+def reading_in_parts(rank: int, processes: int) -> Iterator[None]:
+    """Meanwhile a model is read for sharding: of its layers this process keeps only its own rows."""
+    token = _place.set((rank, processes))
+    try:
+        yield
+    finally:
+        _place.reset(token)
 
 
 def load_base_model(name: str) -> PreTrainedModel:
@@ -96,23 +109,23 @@ def load_published(
     vars(config).pop("_commit_hash", None)  # transformers 5.17 prefers it to the revision
     options = {"revision": revision, "config": config, "ignore_mismatched_sizes": True}
     with torch.random.fork_rng(devices=[]):
-        model, report = _read(cls, name, form, dtype=dtype, **options)
+        model, report = _read(cls, name, form, None, dtype=dtype, **options)
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
 def restore_weights(model: PreTrainedModel, folder: Path) -> None:
     """Fill `model` in place from its own `save_pretrained` folder."""
-    saved: dict[str, torch.Tensor] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        saved.update(load_file(path))
-    current = model.state_dict()
-    filled = {current[name].data_ptr() for name in saved if name in current}  # tied weights are stored once
-    if not (saved.keys() <= current.keys() and all(value.data_ptr() in filled for value in current.values())):
-        saved = _load(type(model), str(folder), use_safetensors=True).state_dict()  # it renames weights on saving
-    misfits = [name for name, value in saved.items() if name not in current or current[name].shape != value.shape]
-    if misfits:
+    paths = {name: path for path in sorted(folder.glob("model*.safetensors")) for name in shapes_in(path)}
+    shapes = {name: shape for path in set(paths.values()) for name, shape in shapes_in(path).items()}
+    current, renamed = model.state_dict(keep_vars=True), {}
+    filled = {current[name] for name in paths if name in current}  # tied weights are stored once
+    if not (paths.keys() <= current.keys() and filled.issuperset(current.values())):
+        renamed = _load(type(model), str(folder), use_safetensors=True).state_dict()  # it renames weights on saving
+        shapes = {name: value.shape for name, value in renamed.items()}
+    if misfits := [name for name, shape in shapes.items() if name not in current or current[name].shape != shape]:
         raise FinetuneError(f"The weights in {folder} do not fit this model, first {misfits[0]}. Use the same model.")
-    model.load_state_dict(saved, strict=False)
+    for name in shapes:
+        shards.assign(current[name], renamed[name] if renamed else read_tensor(paths[name], name))
 
 
 def load_adapted(folder: Path, cls: type[PreTrainedModel], saved: Json) -> Adapter:
@@ -153,7 +166,8 @@ def check_base(folder: Path, name: str) -> None:
 def _load(
     factory: type, name: str, may_lack_head: bool = False, is_ours: bool = False, **options: object
 ) -> PreTrainedModel:
-    model, report = _read(factory, name, None, dtype=torch.float32, **options)
+    parts = (place := _place.get()) and InParts(*place, origins.checksum if _form_as_base(name) else None)
+    model, report = _read(factory, name, None, parts or None, dtype=torch.float32, **options)
     if is_ours and (unused := sorted(report["unexpected_keys"])):
         logger.warning(
             "A %s has no place for %d weights in %s, first %s. To load them, pass the model as it was built in parts=.",
@@ -188,17 +202,27 @@ def _computed(model: PreTrainedModel) -> list[str]:
 def _detach_from_file(model: PreTrainedModel) -> None:
     """Weights that stay mapped from the file lie wherever its header ends, and BLAS rounds by their alignment."""
     for weight in model.parameters():
-        weight.data = weight.data.clone()
+        if shards.part_behind(weight) is None:
+            weight.data = weight.data.clone()
 
 
-def _read(factory: type, name: str, form: Form | None, **options: object) -> tuple[PreTrainedModel, Json]:
+def _read(
+    factory: type, name: str, form: Form | None, parts: InParts | None, **options: object
+) -> tuple[PreTrainedModel, Json]:
     """All weights of transformers come through here. An adapter's folder stands for its base with it merged in."""
     folder, form = Path(name), form or _form_as_base(name) or "fp32"
-    if form != "fp32" and getattr(options.get("config") or read_config(name), "quantization_config", None):
-        if form == "4bit":
-            raise FinetuneError(f"{name} is quantised already. Give --quantize the model that it was made from.")
+    if _place.get() and not parts:
+        logger.warning(
+            "Every process reads all of %s for a moment, to take its trained head or merge its adapter. If that does "
+            "not fit, add --fresh-head or start from the run's export.",
+            name,
+        )
+    if (form != "fp32" or parts) and getattr(options.get("config") or read_config(name), "quantization_config", None):
+        if form == "4bit" or parts:
+            option = "--shard" if parts else "--quantize"
+            raise FinetuneError(f"{name} is quantised already. Give {option} the model that it was made from.")
         form = "fp32"  # which leaves it to its own quantizer
-    options |= frozen.reading_options(form)
+    options |= frozen.reading_options(form, parts)
     saved = verified_config(folder) if (folder / ADAPTER_WEIGHTS).exists() else {}
     if "lora" not in saved:
         return pretrained.read(factory, name, options)

@@ -16,7 +16,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.errors import FinetuneError, brief
 from finetune.model.folders import EXPORTED_HEAD, known_parts
+from finetune.model.weight_files import write_tensors
 from finetune.notices import recording
+from finetune.runtime import shards
 from finetune.schema import Json, Tokenizer
 from heads.storage import PathLike
 
@@ -114,11 +116,23 @@ def save_whole(model: transformers.PreTrainedModel, folder: PathLike) -> None:
         if name not in tied_by_loading:
             weights[name] = weight.clone() if weight in seen else weight
             seen.add(weight)
+    if any(map(shards.is_sharded, seen)):  # transformers would need them all at once
+        model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+        save_configs(model, folder)
+        untied = {name: each for name, each in weights.items() if name not in tied_by_loading or each not in seen}
+        write_tensors(untied, Path(folder, transformers.utils.SAFE_WEIGHTS_NAME), {"format": "pt"})
+        return
     left_out, model._keys_to_ignore_on_save = model._keys_to_ignore_on_save, None
     try:
         model.save_pretrained(folder, state_dict={name: weight.detach() for name, weight in weights.items()})
     finally:
         model._keys_to_ignore_on_save = left_out
+
+
+def save_configs(model: transformers.PreTrainedModel, folder: PathLike) -> None:
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
 
 
 def body_config(folder: Path) -> PreTrainedConfig | None:

@@ -173,9 +173,7 @@ class Upstream(nn.Module):
             if adapter_of(self) is None:
                 pretrained.save_whole(self.transformer, folder)
             else:
-                self.transformer.config.save_pretrained(folder)
-                if self.transformer.can_generate():
-                    self.transformer.generation_config.save_pretrained(folder)
+                pretrained.save_configs(self.transformer, folder)
             if self.tokenizer is not None:
                 for side in ("padding_side", "truncation_side"):  # which are saved only if given at its creation
                     self.tokenizer.init_kwargs[side] = getattr(self.tokenizer, side)

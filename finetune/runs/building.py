@@ -9,7 +9,7 @@ from torch import nn
 from finetune.errors import FinetuneError
 from finetune.model.adapters import frozen
 from finetune.model.folders import module_folders
-from finetune.model.loading import reading_as_base
+from finetune.model.loading import reading_as_base, reading_in_parts
 from finetune.model.own_head import set_router_loss
 from finetune.model.pretrained import read_config, width_of
 from finetune.model.saving import encode_as_in
@@ -21,7 +21,7 @@ from finetune.runs.continuing import latest_checkpoint
 from finetune.runs.recipe import choose_recipe
 from finetune.runs.splits import HeadData, Splits
 from finetune.runtime.precision import automatic_precision
-from finetune.runtime.processes import choose_device
+from finetune.runtime.processes import Runtime, choose_device, launched_processes
 from finetune.runtime.randomness import keeping_random_state, set_seed
 from finetune.schema import Json
 from finetune.settings.heads import settings_by_head, weights_of
@@ -69,7 +69,7 @@ def build_model(settings: RunSettings, splits: Splits) -> Model:
 def _branch(name: str, settings: RunSettings, data: HeadData, checkpoint: Path | None) -> tuple[Model, bool]:
     """With whether its head is a trained one."""
     task = data.spec.task
-    with keeping_random_state(choose_device(settings.device)), _reading(settings, checkpoint):
+    with keeping_random_state(choose_device(settings.device)), _reading(settings, checkpoint), _in_parts(settings):
         set_seed(settings.seed)
         model = task.build(settings, data.training.rows)
         model.metadata |= {"task": data.spec.name, "columns": data.training.decided}
@@ -102,6 +102,13 @@ def _reading(settings: RunSettings, checkpoint: Path | None) -> AbstractContextM
     if precision == "auto":
         precision = automatic_precision(choose_device(settings.device), width_of(read_config(name)))
     return reading_as_base(name, "bf16" if precision == "bf16" else "fp32")
+
+
+def _in_parts(settings: RunSettings) -> AbstractContextManager[None]:
+    if not settings.shard or launched_processes() == 1:
+        return nullcontext()
+    runtime = Runtime(settings.device)
+    return reading_in_parts(runtime.rank, runtime.processes)
 
 
 def _adapter_in(upstream: Path) -> Json:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from finetune.data.sources import EncodedExamples
 from finetune.model.sequential import Model, one_branch
@@ -13,6 +14,7 @@ from finetune.runs.building import build_model
 from finetune.runs.encoding_cache import encoded
 from finetune.runs.recipe import with_recipe
 from finetune.runs.splits import HeadData, Splits
+from finetune.runtime.processes import Runtime
 from finetune.runtime.ranks import is_main_process
 from finetune.schema import Result, Rules, Scores
 from finetune.scores import format_scores, numbers_of
@@ -24,6 +26,7 @@ from finetune.storage.run_folder import RunFolder
 from finetune.tracking.report_file import write_report
 from finetune.trainer.heads import rules_of
 from finetune.trainer.trainer import Caller, trainer_for
+from finetune.training.sharded import ending_shards, sharding
 
 _LONE_HEAD_LR_FACTOR = 10
 
@@ -41,7 +44,7 @@ def run(settings: RunSettings, splits: Splits, caller: Caller) -> Result:
         model.head.get_buffer(name).fill_(value)
     recipe, examples = with_recipe(model, settings, next(iter(splits.heads.values())))
     chosen = {"head_lr": _head_lr(settings, rules_of(model))} | ({"patience": 0} if examples and examples.late else {})
-    result = trainer_for(
+    trainer = trainer_for(
         dataclasses.replace(caller, recipe=recipe),
         model,
         of_each(lambda name, data: _training_data(one_branch(model, name or None), data, examples)),
@@ -50,8 +53,13 @@ def run(settings: RunSettings, splits: Splits, caller: Caller) -> Result:
         output=settings.output,
         callbacks=caller.callbacks,
         **settings.part(TrainingSettings) | chosen,
-    ).fit()
-    return with_test_scores(result, model, settings, splits, evaluators) if is_main_process() else result
+    )
+    with ending_shards(model):
+        result = trainer.fit()
+        scored = partial(with_test_scores, result, model, settings, splits, evaluators)
+        if sharding():  # the others' shards are needed
+            return Runtime(settings.device).on_main(scored)
+    return scored() if is_main_process() else result
 
 
 def _training_data(model: Model, data: HeadData, examples: EncodedExamples | None) -> object:

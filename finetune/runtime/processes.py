@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from finetune.errors import FinetuneError
+from finetune.runtime import shards
 
 Result = TypeVar("Result")
 
-_BUCKET_ELEMENTS = 1 << 24
+_LONGEST_WAIT = timedelta(days=7)
 
 
 def launched_processes() -> int:
@@ -55,9 +57,9 @@ class Runtime:
                     f"These processes were set up on {state.device.type}. Leave --device (device=) out."
                 )
             self.rank, self.processes = dist.get_rank(), dist.get_world_size()
+            self._host_group = _gloo_group(dist.group.WORLD)
             if self.device.type != "cpu":
                 self.device = state.device
-                self._host_group = _gloo_group()
         elif self.device.type == "cuda" and self.device.index is not None:
             torch.cuda.set_device(self.device)
 
@@ -70,6 +72,7 @@ class Runtime:
         if self.processes == 1:
             return [value]
         values: list[Any] = [None] * self.processes
+        shards.wait()
         dist.all_gather_object(values, value, group=self._host_group)
         return values
 
@@ -85,6 +88,7 @@ class Runtime:
             outcome[1] = str(error) if isinstance(error, FinetuneError) else f"The main process failed: {error!r}"
             raise
         finally:
+            shards.wait()
             dist.broadcast_object_list(outcome, group=self._host_group, group_src=0)
         if outcome[1] is not None:
             raise FinetuneError(outcome[1])
@@ -95,12 +99,20 @@ class Runtime:
         if self.processes == 1:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64)
+        shards.wait()
         dist.all_reduce(totals, group=self._host_group)
         return totals.tolist()
 
+    def least(self, number: int) -> int:
+        """Of every process's. It is how sharded layers are agreed on, and so does not wait for them."""
+        numbers = torch.tensor([number])
+        dist.all_reduce(numbers, dist.ReduceOp.MIN, group=self._host_group)
+        return int(numbers)
+
     def share(self, tensors: Sequence[Tensor]) -> None:
-        """Give every process the main one's values."""
-        if self.processes > 1:
+        """Give every process the main one's values. Shards stay as they are."""
+        if self.processes > 1 and (tensors := [each for each in tensors if not shards.is_sharded(each)]):
+            shards.wait()
             for tensor in tensors:
                 values = tensor.detach().contiguous()
                 dist.broadcast(values, 0)
@@ -109,26 +121,20 @@ class Runtime:
     def share_model(self, model: nn.Module) -> None:
         self.share([*model.parameters(), *model.buffers()])
 
-    def average_gradients(self, parameters: Sequence[Tensor], loss: Tensor, targets: float) -> tuple[Tensor, float]:
-        """Turn each process's mean over its own targets into the mean over all. Returns the loss and all targets.
-
-        One reduction after the whole window, in place of DistributedDataParallel's hooks: a process may then hold
-        any number of micro-batches, none included, and parameters that no process used keep no gradient.
-        """
+    def tensor_from_main(self, read: Callable[[], Tensor]) -> Tensor:
+        """As `on_main`, for a large tensor on the host. Pickling it would take four times its memory."""
         if self.processes == 1:
-            return loss, targets
-        total, *users = self.sum([targets, *(parameter.grad is not None for parameter in parameters)])
-        tensors = [loss]
-        for parameter, count in zip(parameters, users, strict=True):
-            if count:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-                tensors.append(parameter.grad)
-        for bucket in _buckets(tensors):
-            flat = torch.cat([tensor.flatten() for tensor in bucket]).mul_(targets / total if total else 0.0)
-            dist.all_reduce(flat)
-            for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-                tensor.copy_(values.view_as(tensor))
-        return loss, total
+            return read()
+        held: list[Tensor] = []
+
+        def describe() -> tuple[torch.Size, torch.dtype]:
+            held.append(read())
+            return held[0].shape, held[0].dtype
+
+        shape, dtype = self.on_main(describe)
+        tensor = held[0] if held else torch.empty(shape, dtype=dtype)
+        dist.broadcast(tensor.view(-1).view(torch.uint8), group=self._host_group, group_src=0)
+        return tensor
 
 
 def _has_group() -> bool:
@@ -165,17 +171,6 @@ def _prepare_group(device: torch.device) -> None:
 
 
 @cache
-def _gloo_group() -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo")
-
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and size + tensor.numel() > _BUCKET_ELEMENTS:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.numel()
-    yield bucket
+def _gloo_group(world: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """The others wait here while the main process uploads or evaluates. A process that dies ends the wait at once."""
+    return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)

@@ -169,6 +169,7 @@ class TrainingSettings(Settings):
     execution: Execution = option("auto", "the execution mode; plain is the model's own code on padded batches")
     max_tokens: int | None = option(None, "split a micro-batch that has more tokens; the update is the same", least=1)
     gradient_checkpointing: bool = option(False, "save memory by computing each block again in the backward pass")
+    shard: bool = option(False, "split the layers, their gradients and the optimizer over the processes")
     workers: int = option(0, "processes that prepare batches ahead", least=0)
 
     log_steps: int = option(1, "record every Nth step", least=1)
@@ -302,7 +303,11 @@ class AdaptingSettings(Settings):
         if self.lora and self.freeze_upstream:
             raise FinetuneError("--lora adapts the upstream, and --freeze-upstream does not. Give one of them.")
         for each in dataclasses.fields(AdaptingSettings):
-            if each.name.startswith(("lora_", "quantize")) and not self.lora and getattr(self, each.name) != each.default:
+            if (
+                each.name.startswith(("lora_", "quantize"))
+                and not self.lora
+                and getattr(self, each.name) != each.default
+            ):
                 raise FinetuneError(f"{flag(each.name)} has no effect without --lora. Give both, or neither.")
 
 
@@ -345,6 +350,9 @@ class RunSettings(TrainingSettings, AdaptingSettings, TaskSettings, ReadingSetti
         super().__post_init__()
         if self.task is not None:
             object.__setattr__(self, "task", plugins.checked_task(self.task))
+        for name, given in (("--quantize", self.quantize), ("--folds", self.folds), ("a search", self.search)):
+            if self.shard and given:
+                raise FinetuneError(f"--shard cannot be combined with {name}. Leave one of them out.")
 
 
 def named_rates(entries: tuple[str, ...] | None) -> dict[str, float]:

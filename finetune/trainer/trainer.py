@@ -42,6 +42,7 @@ from finetune.training.callbacks import Callback, Run, hooks_of
 from finetune.training.interruption import Interruption
 from finetune.training.loop import Loop
 from finetune.training.optim.optimization import Optimizers
+from finetune.training.sharded import ending_shards
 from finetune.training.step_scoring import StepScorer
 from finetune.training.steps import Step, overrides
 
@@ -155,6 +156,7 @@ class Trainer:
             rewinding(self._auxiliary_data),
             checkpointing_gradients(self.model, chosen.gradient_checkpointing),
             store.opened(self.model) as saved,
+            ending_shards(self.model, keeps_own=self._caller.command is not None),
         ):
             if saved is None and must_continue:
                 raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
@@ -348,6 +350,7 @@ def _describe_plan(loop: Loop) -> str:
     elif (of_head := list(loop.run.model.head.parameters())) and not any(each.requires_grad for each in of_head):
         rates = rates.partition(" (")[0]
     processes = f" in {plan['processes']} processes" if plan["processes"] > 1 else ""
+    processes += ", sharded" * plan["sharded"]
     return (
         f"Training for {loop.run.total_steps} steps{epochs} of {windows.items_in_a_step()} {unit}{rates}, "
         f"{plan['layout']}, {plan['execution']}, {plan['precision']} on {plan['device']}{processes}."

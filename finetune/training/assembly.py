@@ -26,7 +26,7 @@ from finetune.scoring.judging import Scorer
 from finetune.settings.options import COURSE_SETTINGS, TrainingSettings
 from finetune.storage.state_files import flatten
 from finetune.storage.store import Saved, Store
-from finetune.training import changes, defaults, extent
+from finetune.training import changes, defaults, extent, sharded
 from finetune.training.callbacks import Callback, Run, hooks_of
 from finetune.training.checkpointer import Checkpointer
 from finetune.training.evaluation import Calibrator, Judge
@@ -80,6 +80,10 @@ def assemble(
     """Makes every check that can fail before training, and changes no file."""
     model, state = parts.model, saved.state if saved else None
     earlier_plan = state["plan"] if state else {}
+    if settings.shard and runtime.processes > 1:
+        sharded.check(settings, parts.step, [each.optimizer for each in as_optimizations(parts.optimizer)], model)
+    elif settings.shard:
+        logger.warning("--shard (shard=) has no effect on one process. Start several, as with --processes.")
     plan = choose_plan(model, settings, runtime, earlier_plan)
     precision, profile = Precision(plan["precision"], runtime.device), Profile(settings.profile, runtime.device)
     has_own_optimizer = as_optimizations(parts.optimizer)[0].optimizer is not None
@@ -91,6 +95,8 @@ def assemble(
     step_weights = _step_weights(parts, state, runtime)
     weights = dict(model.named_parameters()) | step_weights.trained
     paces = build_schedules(model, step_weights.trained.values(), settings, parts.optimizer, curve)
+    for pace in paces if plan["sharded"] else ():
+        sharded.check_optimizer(pace.optimizer)
     run = Run(model, store.folder.path, runtime.is_main, total, windows.steps_in(progress.epoch), progress.step)
     run.epoch, run.step_in_epoch = progress.epoch, progress.step_in_epoch
     run.optimizers, hooks_of(run).callbacks = [each.optimizer for each in paces], parts.callbacks

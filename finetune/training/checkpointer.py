@@ -1,6 +1,7 @@
 """When a checkpoint is due, and taking it."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from finetune.storage.store import Store
 from finetune.training.interruption import Interruption
 from finetune.training.progress import Progress
 from finetune.training.selection import Selection
+from finetune.training.sharded import sharding
 from finetune.training.state import RunState
 
 _USUAL_SECONDS_BETWEEN = 300
@@ -39,8 +41,11 @@ class Checkpointer:
 
     def take(self, is_finished: bool) -> Path:
         began = time.monotonic()
-        state = self.state.gather(self.settings.weights_only) | {"finished": is_finished}
-        path = self.store.save_checkpoint(self.progress.step, self.state.run.model, state, self.selection.saved_folder)
+        with present.offering() if (present := sharding()) else nullcontext():
+            state, best = self.state.gather(self.settings.weights_only), self.selection.saved_folder
+            path = self.store.save_checkpoint(
+                self.progress.step, self.state.run.model, state | {"finished": is_finished}, best
+            )
         self._taken_at = time.monotonic()
         self._seconds_to_take = self._taken_at - began
         self.interruption.note_save(self._seconds_to_take)

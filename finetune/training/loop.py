@@ -45,15 +45,14 @@ class Loop:
         try:
             call_hook(self.run, "on_train_start")
             if self._owes_evaluation():  # before the first step, or the last launch paused before it
-                self._between_steps(is_owed=True)
+                self._between_steps(self._heed_requests(), is_owed=True)
             with closing(self.windows.starting_at(self.progress.step, self.settings.workers)) as windows:
                 while not self.is_finished():
                     with self.profile("data"):
                         window = next(windows)
-                    self._take_step(window)
-                    self._between_steps()
+                    self._between_steps(self._take_step(window))
             if self.judge.lacks_final_model():
-                self._between_steps()
+                self._between_steps(self._heed_requests())
             self.judge.load_best()
         finally:
             self.run.model.eval()
@@ -74,7 +73,8 @@ class Loop:
         self.reporter.restart_speed()
         return path
 
-    def _take_step(self, window: Window) -> None:
+    def _take_step(self, window: Window) -> set[str]:
+        """Returns the requests that hold after it."""
         run, progress, began = self.run, self.progress, time.monotonic()
         seed_all(self.runtime.device, self.settings.seed, "hooks", window.step, self.runtime.rank)
         if progress.step == 0 or progress.ended_epoch:
@@ -86,19 +86,21 @@ class Loop:
         call_hook(run, "on_step_end")
         if progress.ended_epoch:
             self._end_epoch()
-        self._heed_requests()
-        self.reporter.add(outcome, window)
+        if self.runtime.processes == 1:  # several vote once, since each vote is an exchange
+            self._heed_requests()
+        self.reporter.add(outcome)
+        requests = self._heed_requests()
         self.windows.count_truncated(window, progress.ended_epoch or self.is_finished(), self.runtime.sum)
         self.interruption.note_step(time.monotonic() - began)
+        return requests
 
     def _end_epoch(self) -> None:
         for schedule in self.stepper.schedules:
             schedule.after("epoch")
         call_hook(self.run, "on_epoch_end")
 
-    def _between_steps(self, is_owed: bool = False) -> None:
+    def _between_steps(self, requests: set[str], is_owed: bool = False) -> None:
         """Evaluate, save and pause as due. This is the only moment at which a checkpoint is taken."""
-        requests = self._heed_requests()
         if self._owes_evaluation():
             self.reporter.flush(with_latest=True)
             # A signal cannot wait for an evaluation. An owed one comes before the clock, or a short limit would stall.

@@ -8,6 +8,7 @@ from finetune.runtime.precision import automatic_precision, is_supported
 from finetune.runtime.processes import Runtime
 from finetune.schema import State
 from finetune.settings.options import TrainingSettings
+from finetune.training import sharded
 
 
 def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, saved: State) -> State:
@@ -23,7 +24,11 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
     for adapter in adapters_of(model):
         if precision == "bf16" or adapter.is_rounded or with_experts:  # first, or the device would need room for fp32
             adapter.keep_frozen_in_bf16(with_experts)
-    model.to(runtime.device).train()
+    if is_sharded := settings.shard and runtime.processes > 1:
+        sharded.shard(model, runtime)
+    else:
+        model.to(runtime.device)
+    model.train()
     is_fast = wanted_level(settings, saved, runtime) != "plain"
     paths = {upstream.choose_path(is_fast) for upstream in upstreams}
     return {
@@ -31,6 +36,7 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
         "precision": precision,
         "device": runtime.device.type,
         "processes": runtime.processes,
+        "sharded": is_sharded,
         "threads": torch.get_num_threads(),
         "accumulation_steps": settings.accumulation_steps,
         "max_tokens": settings.max_tokens,
@@ -40,5 +46,7 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
 
 
 def wanted_level(settings: TrainingSettings, saved: State, runtime: Runtime) -> str:
+    if settings.shard and runtime.processes > 1 and settings.execution == "auto":
+        return "plain" if saved.get("execution") == "plain" else "eager"
     is_same_device = saved.get("device") == runtime.device.type
     return saved.get("execution", "auto") if settings.execution == "auto" and is_same_device else settings.execution

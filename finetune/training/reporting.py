@@ -4,7 +4,6 @@ import time
 
 import torch
 
-from finetune.data.windows import Window
 from finetune.runtime.processes import Runtime
 from finetune.schema import Scores, State
 from finetune.training.callbacks import EveryStepCallback, Run, hooks_of
@@ -30,13 +29,11 @@ class Reporter:
         """After an evaluation or a checkpoint, which are no part of a step's time."""
         self._read_at, self._totals_at_read = time.monotonic(), dict(self._totals)
 
-    def add(self, outcome: Outcome, window: Window) -> None:
-        run, batches = self._run, window.micro_batches
-        counts = self._runtime.sum([sum(batch.size for batch in batches), sum(batch.tokens for batch in batches)])
+    def add(self, outcome: Outcome) -> None:
         self._totals = {
-            name: total + int(count) for (name, total), count in zip(self._totals.items(), counts, strict=True)
+            name: total + count for (name, total), count in zip(self._totals.items(), outcome.counts, strict=True)
         }
-        outcome.extras |= hooks_of(run).take_logged() | {
+        outcome.extras |= hooks_of(self._run).take_logged() | {
             f"{name}_total": total for name, total in self._totals.items() if total
         }
         if self.guard.add(outcome):

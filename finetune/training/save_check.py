@@ -21,6 +21,7 @@ from finetune.model.sequential import Model
 from finetune.model.text.long_texts import tokenizer_lock
 from finetune.model.upstream import Upstream
 from finetune.notices import logger
+from finetune.runtime import shards
 from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import keeping_random_state, seed_all
 
@@ -115,7 +116,8 @@ class SaveCheck:
         faults, calls = {}, None
         for index, module in enumerate(self._model):
             path = folder / saving.folder_name(index, module)
-            if module not in modules or not saving.is_loaded_by_class(module, index):
+            is_too_large = any(map(shards.is_sharded, module.parameters()))
+            if module not in modules or is_too_large or not saving.is_loaded_by_class(module, index):
                 continue
             try:
                 with keeping_random_state(self._runtime.device):
@@ -218,13 +220,14 @@ def _tokens(upstream: Upstream) -> object:
 def _nudge(weights: Collection[Tensor]) -> None:
     generator = torch.Generator().manual_seed(0)
     for weight in dict.fromkeys(weights):
-        if weight.is_floating_point() and weight.layout == torch.strided:
+        if weight.is_floating_point() and weight.layout == torch.strided and not shards.is_sharded(weight):
             weight += torch.randn(weight.shape[-1:], generator=generator).to(weight) * _NUDGE
 
 
 @contextmanager
 def _putting_back(tensors: Collection[Tensor], only_on_error: bool = False) -> Iterator[Callable[[], None]]:
-    copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in dict.fromkeys(tensors)}
+    moved = (each for each in dict.fromkeys(tensors) if not shards.is_sharded(each))
+    copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in moved}
 
     def put_back() -> None:
         for tensor, values in copies.items():

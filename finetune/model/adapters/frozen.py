@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from finetune.errors import FinetuneError
 from finetune.model.adapters import half_layers
+from finetune.model.layer_parts import InParts, KeepOwnRows, names_to_split
 from finetune.schema import Json
 
 Form = Literal["fp32", "bf16", "bf16 without experts", "4bit"]
@@ -30,9 +31,9 @@ def form_of(saved: Json) -> Form:
     return "bf16" if saved.get("bf16_experts") else "bf16 without experts" if saved["bf16"] else "fp32"
 
 
-def reading_options(form: Form) -> Json:
+def reading_options(form: Form, parts: InParts | None = None) -> Json:
     """For `from_pretrained`. All else is read in fp32."""
-    return {} if form == "fp32" else {"dtype": torch.float32, "quantization_config": _Wanted(form)}
+    return {"dtype": torch.float32, "quantization_config": _Wanted(form, parts)} if form != "fp32" or parts else {}
 
 
 def import_four_bits() -> ModuleType:
@@ -72,8 +73,8 @@ def size_of(weight: Tensor) -> int:
 
 
 class _Wanted(QuantizationConfigMixin):
-    def __init__(self, form: Form) -> None:
-        self.quant_method, self.form = _METHOD, form
+    def __init__(self, form: Form, parts: InParts | None) -> None:
+        self.quant_method, self.form, self.parts = _METHOD, form, parts
 
 
 @register_quantizer(_METHOD)
@@ -91,15 +92,16 @@ class _Reader(HfQuantizer):
         if form == "4bit":
             _refuse_4_bits(model)
             self._quantized = {f"{name}.weight" for name in import_four_bits().put_in(model, layers)}
-        else:
-            for layer in layers.values():
-                half_layers.halve(layer)  # each weight is then read in the type that it has here
+        for layer in layers.values() if form.startswith("bf16") else ():
+            half_layers.halve(layer)  # each weight is then read in the type that it has here
+        if self.quantization_config.parts:
+            self._quantized = names_to_split(model)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **options: object) -> bool:
         return param_name in self._quantized
 
     def get_quantize_ops(self) -> object:
-        return import_four_bits().Quantize(self)
+        return KeepOwnRows(parts) if (parts := self.quantization_config.parts) else import_four_bits().Quantize(self)
 
     def postprocess_model(self, model: PreTrainedModel, **options: object) -> None:
         """The config stays that of the published model, which is what is saved and exported."""

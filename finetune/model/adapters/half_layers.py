@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from finetune.runtime import shards
+
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -50,18 +52,20 @@ def halve(layer: nn.Module) -> bool:
     elif are_experts(layer):  # each family has a class of its own, and a subclass made here could not be pickled
         layer.forward = partial(_run_experts, layer)
     for weight in matrices_of(layer) if is_half(layer) else ():
-        weight.data = weight.data.bfloat16()
+        shards.convert(weight, torch.bfloat16)
     return is_half(layer)
 
 
 def widen(model: nn.Module) -> None:
     for layer in filter(is_half, model.modules()):
+        if any(map(shards.is_sharded, matrices_of(layer))):
+            continue
         if type(layer) in _STOCK:
             layer.__class__ = _STOCK[type(layer)]
         else:
             del layer.forward
         for weight in matrices_of(layer):
-            weight.data = weight.data.float()
+            shards.convert(weight, torch.float32)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -20,7 +20,9 @@ from finetune.model import own_head
 from finetune.model.adapters import frozen, half_layers, kept_bases, origins
 from finetune.model.adapters.origins import Load, Origin
 from finetune.model.folders import ADAPTER_WEIGHTS
+from finetune.model.weight_files import write_tensors
 from finetune.notices import logger
+from finetune.runtime import shards
 from finetune.schema import Json
 from finetune.settings.options import AdaptingSettings
 
@@ -108,8 +110,7 @@ class Adapter:
 
     def save(self, folder: Path) -> Json:
         """Returns what `restore` needs beside the folder."""
-        weights = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in self.own_weights().items()}
-        save_file(weights, folder / ADAPTER_WEIGHTS)
+        write_tensors(self.own_weights(), folder / ADAPTER_WEIGHTS)
         return {
             "shape": self.shape,
             "base": self.origin._asdict(),
@@ -148,7 +149,7 @@ class Adapter:
             if not replaced.isdisjoint(half_layers.matrices_of(layer)):  # a script has trained or changed it
                 half_layers.widen(layer)
         for name, value in weights.items():
-            present[name].copy_(value)
+            shards.assign(present[name], value)
         self._own_names |= weights.keys()
         if saved["bf16"]:
             self.keep_frozen_in_bf16(saved.get("bf16_experts", False))
@@ -218,7 +219,7 @@ class Adapter:
         for name, weight in origins.weights_of(published).items():
             is_from_base = name not in absent if ADAPTER_WEIGHTS in base.checksums else name in base.checksums
             if is_from_base and name not in replaced:
-                present[name].copy_(weight)
+                shards.assign(present[name], weight)
                 if frozen.checksum_before_quantizing(weight) is not None:
                     vars(present[name])["quant_state"] = vars(weight)["quant_state"]
                     present[name].to(present[name].device)  # which takes the scales along

@@ -16,6 +16,7 @@ from finetune.files import destinations
 from finetune.model.adapters import frozen, kept_bases
 from finetune.model.folders import ADAPTER_WEIGHTS
 from finetune.notices import logger
+from finetune.runtime import shards
 from heads import storage
 
 Load = Callable[..., tuple[PreTrainedModel, set[str]]]
@@ -115,4 +116,8 @@ def checksum(weight: Tensor) -> int:
     """Of the values in bf16, so that it holds however they are kept."""
     if (noted := frozen.checksum_before_quantizing(weight)) is not None:
         return noted
-    return zlib.crc32(weight.detach().to("cpu", torch.bfloat16).reshape(-1).view(torch.int16).numpy().data)
+    if (part := shards.part_behind(weight)) is not None and part.checksum is not None:
+        return part.checksum
+    return zlib.crc32(
+        shards.whole(weight).detach().to("cpu", torch.bfloat16).reshape(-1).view(torch.int16).numpy().data
+    )

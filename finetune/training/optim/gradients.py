@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -13,12 +14,16 @@ from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
 from finetune.notices import logger
 from finetune.objective import Loss, Objective, Totals
+from finetune.runtime import shards
 from finetune.runtime.precision import Precision
 from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import seed_all
 from finetune.schema import State
 from finetune.training.fast.acceleration import Acceleration
+from finetune.training.optim.reduction import Reduction
 from finetune.training.profile import Profile
+from finetune.training.sharded import sharding
+from finetune.training.steps import StepObjective
 
 
 class Backward:
@@ -43,6 +48,10 @@ class Backward:
         self._buffers_before: list[Tensor] = []
         self._largest_batch: int | None = None  # known only after running out of memory
         self._is_clear = False
+        self._reduction: Reduction | None = None
+        self._may_overlap, self._overlaps = not isinstance(objective, StepObjective), False  # which may skip a batch
+        self._last: MicroBatch | None = None
+        self._boost = 1.0
 
     def begin(self) -> None:
         self._buffers_before = [buffer.clone() for buffer in self._buffers()]
@@ -52,14 +61,31 @@ class Backward:
 
     def run(self, window: Window, weights: Sequence[Tensor], place: tuple[int, ...]) -> Totals:
         """Over all processes. `place` tells the updates of one step apart."""
-        loss, targets, extras = self._accumulate_or_retry(window, place)
-        if self._runtime.processes > 1:
+        if self._runtime.processes == 1:
+            return self._accumulate_or_retry(window, place)._replace(counts=window.counts)
+        present, counted = sharding(), sum(batch.targets for batch in window.micro_batches)
+        self._boost, factor = 1.0, counted
+        if present:  # FSDP takes the mean of the processes' gradients as they come, so they are weighed beforehand
+            factor = self._runtime.sum([counted])[0] / self._runtime.processes
+            self._boost, weights = counted / (factor or 1), self._weights
+        reduced, self._overlaps = None, self._may_overlap and not present
+        while reduced is None:
+            self._reduction = Reduction(weights, factor)
+            with present.training() if present else nullcontext():
+                loss, targets, extras, _ = self._accumulate_or_retry(window, place)
             self._fast.tables.expect_any_change()
-        with self._profile("backward"):
-            loss, targets = self._runtime.average_gradients(weights, loss, targets)
-        if not self.objective.capturable:  # only then can there be any
-            extras = [entry for each in self._runtime.gather(extras) for entry in each]
-        return Totals(loss, targets, extras)
+            with self._profile("backward"):
+                numbers, used = [len(extras), *window.counts], present.used if present else set()
+                reduced = self._reduction.finish(factor if present else targets, loss, targets, numbers, used)
+            if reduced is None:
+                self._may_overlap, self._overlaps = self._may_overlap and not self._reduction.was_surprised, False
+                self._restore_buffers()
+        self._reduction = None
+        if present:
+            present.hand_over_gradients()
+        has_extras, examples, tokens = reduced.sums
+        extras = [entry for each in self._runtime.gather(extras) for entry in each] if has_extras else []
+        return Totals(reduced.loss, reduced.targets, extras, (int(examples), int(tokens)))
 
     def finish(self, is_bad: Tensor) -> None:
         self.clear()
@@ -76,7 +102,7 @@ class Backward:
         if not self._is_clear:
             self._fast.clear_gradients()
         for weight in self._weights:
-            weight.grad = None
+            weight.grad = shards.local(weight).grad = None
         self._is_clear = True
 
     def state_dict(self) -> State:
@@ -104,9 +130,17 @@ class Backward:
                 if not self._fast.fall_back(error):
                     if not isinstance(error, torch.OutOfMemoryError):
                         raise
+                    if sharding():
+                        raise FinetuneError(shards.NO_RETRY) from error
                     self._lower_limit(window, batches, error)
-            for buffer, before in zip(self._buffers(), self._buffers_before, strict=True):
-                buffer.copy_(before)
+            if self._reduction is not None:
+                self._reduction.start_over()
+            self._overlaps = False
+            self._restore_buffers()
+
+    def _restore_buffers(self) -> None:
+        for buffer, before in zip(self._buffers(), self._buffers_before, strict=True):
+            buffer.copy_(before)
 
     def _lower_limit(self, window: Window, batches: list[MicroBatch], error: Exception) -> None:
         largest = max(batches, key=lambda batch: batch.size)
@@ -132,6 +166,7 @@ class Backward:
         return self.batcher.halve(batch) if self.objective.splittable else None
 
     def _accumulate(self, batches: list[MicroBatch]) -> Totals:
+        self._last = next((batch for batch in reversed(batches) if batch.targets), None)
         totals = self.objective.accumulate(batches, self._backward)
         if 0 < totals.targets < (counted := sum(batch.targets for batch in batches)):  # a batch was skipped
             for tensor in (totals.loss, *(weight.grad for weight in self._weights if weight.grad is not None)):
@@ -139,7 +174,7 @@ class Backward:
         return totals
 
     def _backward(self, batch: MicroBatch, share: float) -> Loss | None:
-        scale = self._precision.scale
+        scale, reduction = self._precision.scale, self._reduction if self._overlaps and batch is self._last else None
         if self.objective.capturable:
             with self._profile("data"):
                 batch = self.batcher.prepared(batch, loss_only=True)
@@ -150,9 +185,12 @@ class Backward:
             if (loss := self._loss(batch)) is None:
                 return None
         part = loss.value.float().reshape(()) * share
-        if part.requires_grad:
-            with self._profile("backward"):
-                (part * scale).backward()
+        with self._profile("backward"):
+            if part.requires_grad and (present := sharding()):
+                present.backward(part * scale * self._boost)
+            elif part.requires_grad:
+                with reduction.sending_during(part) if reduction else nullcontext():
+                    (part * scale).backward()
         return Loss(part.detach(), loss.extras)
 
     def _loss(self, batch: MicroBatch) -> Loss | None:

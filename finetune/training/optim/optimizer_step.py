@@ -17,6 +17,7 @@ from finetune.training.callbacks import Run, call_hook, hooks_of, watch_gradient
 from finetune.training.fast.acceleration import Acceleration
 from finetune.training.fast.table_rows import TableRows
 from finetune.training.profile import Profile
+from finetune.training.sharded import sharding
 
 
 class Numbers(NamedTuple):
@@ -160,9 +161,8 @@ class Update:
 
     def _judge(self, loss: Tensor, used: list[Tensor], divisor: Tensor | float) -> tuple[Tensor, Tensor]:
         """Also adapts the loss scale."""
-        norms = (
-            _norms([self._fast.tables.nonzero_part(weight) for weight in used] or [torch.zeros_like(loss)]) / divisor
-        )
+        norms = _norms([self._fast.tables.nonzero_part(weight) for weight in used] or [torch.zeros_like(loss)])
+        norms = (present.whole_norms(norms, used) if used and (present := sharding()) else norms) / divisor
         norm, scale = torch.linalg.vector_norm(norms), self._precision.scale.clone()
         is_bad = ~(loss.isfinite() & norm.isfinite())
         if self._settings.skip_grad_norm is not None:

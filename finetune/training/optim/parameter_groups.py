@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model, heads_of
 from finetune.model.upstream import Upstream
+from finetune.runtime import shards
 from finetune.settings.options import TrainingSettings, named_rates
 from heads import Head
 
@@ -34,7 +35,7 @@ def parameter_groups(model: Model, settings: TrainingSettings, of_step: Iterable
     members = defaultdict(list)
     for weight, (name, rate) in rates.items():
         if weight.requires_grad:
-            members[name, rate, weight.dim() > 1].append(weight)
+            members[name, rate, weight.dim() > 1].append(shards.local(weight))
     groups = []
     # The upstream comes first, since the first group's rate is logged as `lr`.
     order = sorted(members, key=lambda key: (key[0] != "upstream", key[0] != "head", key[0], not key[2]))

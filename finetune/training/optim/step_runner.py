@@ -17,6 +17,7 @@ from finetune.data.windows import Window
 from finetune.errors import FinetuneError
 from finetune.notices import logger
 from finetune.objective import Totals
+from finetune.runtime import shards
 from finetune.runtime.precision import Precision
 from finetune.runtime.processes import Runtime
 from finetune.schema import State
@@ -175,7 +176,8 @@ class Manual(Updating):
         with self.precision.autocast(caches=False):  # the step may change the weights in between
             values = (objective.values(batch) if batch.targets else None) or {}
         loss = torch.as_tensor(values.pop("loss", self._pending)).detach().float().reshape(()).to(device)
-        totals = Totals(loss, batch.targets, [(name, float(as_number(value)), 1.0) for name, value in values.items()])
+        extras = [(name, float(as_number(value)), 1.0) for name, value in values.items()]
+        totals = Totals(loss, batch.targets, extras, window.counts)
         turns = self._turns or [Turn(0, totals, self.updates[0].idle(loss))]
         self.backward.undo_if(torch.stack([~loss.isfinite(), *(turn.applied.is_bad for turn in turns)]).any())
         return [turn._replace(totals=totals) for turn in turns]
@@ -224,13 +226,14 @@ class Outcome:
     names: list[str]
     norms: Tensor  # of the gradient of each of `names`
     extras: dict[str, float | Tensor]
+    counts: tuple[int, int]  # of examples and tokens
 
 
 class Stepper:
     def __init__(self, run: Run, updating: Updating, auxiliary: Auxiliary | None, average: WeightAverage) -> None:
         self._run, self._updating, self._auxiliary, self._average = run, updating, auxiliary, average
         self.schedules = updating.schedules
-        self._names: dict[Tensor, str] = {weight: name for name, weight in updating.weights.items()}
+        self._names: dict[Tensor, str] = {shards.local(weight): name for name, weight in updating.weights.items()}
 
     def take(self, window: Window) -> Outcome:
         """Calls `on_step_start`."""
@@ -252,7 +255,18 @@ class Stepper:
         norms = torch.cat([turn.applied.norms for turn in turns]) if len(turns) > 1 else turns[0].applied.norms
         targets = sum(turn.totals.targets for turn in turns)
         extras |= _extras(turns, several)
-        return Outcome(window.step + 1, window.epoch, window.ids, lr, targets, _joined(turns), names, norms, extras)
+        return Outcome(
+            window.step + 1,
+            window.epoch,
+            window.ids,
+            lr,
+            targets,
+            _joined(turns),
+            names,
+            norms,
+            extras,
+            turns[0].totals.counts,
+        )
 
     def _for_step(self, window: Window) -> Window:
         if (step := self._updating.step) is None:

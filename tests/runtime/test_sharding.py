@@ -1,0 +1,112 @@
+"""Two and three real processes that shard the model, against one that holds it whole."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import sharded_scenarios as scenarios
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import finetune
+
+ON_THREE = (*scenarios.RESUMED, "seq2seq")
+CASES = [(2, name) for name in scenarios.COMMANDS] + [(3, name) for name in ON_THREE]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    scenarios.write_samples(folder := tmp_path_factory.mktemp("sharded"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def whole(folder):
+    return {name: scenarios.command(name, folder, folder / "1" / name) for name in scenarios.COMMANDS}
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    """Each process's, by their number."""
+    for name in scenarios.RESUMED:
+        scenarios.command(name, folder, first := folder / f"{name} begun whole for 2", pause_at=1)
+        shutil.copytree(first, folder / f"{name} begun whole for 3")
+    for count, names in ((2, scenarios.COMMANDS), (3, ON_THREE)):
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(count)]
+        launcher += ["--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+        command = [*launcher, scenarios.__file__, folder / str(count), *names]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr[-6000:]
+    return {n: [torch.load(folder / f"{n}/{rank}.pt", weights_only=False) for rank in range(n)] for n in (2, 3)}
+
+
+def last(run):
+    return max(run.glob("checkpoints/step-*"))
+
+
+def assert_alike(run, expected, atol=1e-5):
+    for folders in ((run, expected), (last(run), last(expected))):
+        torch.testing.assert_close(*(tiny.weights(finetune.Model.load(each)) for each in folders), rtol=0, atol=atol)
+    for found, record in zip(tiny.metrics(run), tiny.metrics(expected), strict=True):
+        assert found == (pytest.approx(record, rel=1e-3, abs=1e-5) if atol else record)
+
+
+@pytest.mark.parametrize(("count", "name"), CASES)
+def test_a_sharded_run_equals_one_process(count, name, results, whole, folder):
+    assert_alike(folder / str(count) / name, folder / "1" / name)
+    main = results[count][0][name]
+    assert main["result"].test_scores == pytest.approx(whole[name]["result"].test_scores, rel=1e-3, abs=1e-5)
+    assert main["layout"] == whole[name]["layout"]
+
+
+@pytest.mark.parametrize(("count", "name"), CASES)
+def test_each_process_holds_only_its_share_of_the_layers_and_their_moments(count, name, results, whole):
+    held, split, moments = zip(*(each[name]["held"][-1] for each in results[count]), strict=True)
+    assert sum(held) == split[0] > 0
+    assert max(held) < 1.25 * split[0] / count
+    assert max(moments) < whole[name]["held"][-1][2] or name == "frozen"
+
+
+@pytest.mark.parametrize("name", scenarios.RESUMED)
+@pytest.mark.parametrize("count", [2, 3])
+def test_resuming_on_as_many_processes_is_bit_identical(count, name, results, folder):
+    resumed, unbroken = (folder / str(count) / each for each in (f"{name} resumed", name))
+    assert_alike(resumed, unbroken, atol=0)
+    states = (load_file(last(each) / "state.safetensors") for each in (resumed, unbroken))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", scenarios.RESUMED)
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_checkpoint_continues_sharded_or_not(count, name, results, whole, folder):
+    assert_alike(folder / f"{name} begun whole for {count}", folder / "1" / name)
+    scenarios.command(name, folder, paused := folder / f"{count}/{name} paused", resume=True, shard=True)
+    assert_alike(paused, folder / "1" / name)
+
+
+@pytest.mark.parametrize("scenario", scenarios.SCRIPTS, ids=lambda scenario: scenario.__name__)
+def test_a_script_gets_its_model_back_as_one_process_trains_it(scenario, results, folder, tmp_path):
+    alone = scenario(tmp_path)
+    for count, of_processes in results.items():
+        for each in of_processes:
+            assert each["sharded scripts"] == len(scenarios.SCRIPTS)
+            assert each[scenario.__name__]["ending"] == alone["ending"]
+            torch.testing.assert_close(each[scenario.__name__]["weights"], alone["weights"], rtol=0, atol=1e-5)
+        logged = tiny.metrics(folder / str(count) / scenario.__name__)
+        assert [each.get("skipped") for each in logged] == [each.get("skipped") for each in alone["records"]]
+
+
+def test_transformers_opens_the_best_model_also_with_stacked_experts(results, folder):
+    opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "3/experts/0_Upstream")
+    torch.testing.assert_close(tiny.weights(opened), results[3][0]["experts"]["weights"], rtol=0, atol=0)
+
+
+def test_what_cannot_be_sharded_is_refused_before_training(results, folder):
+    for name, ending in results[2][1]["refusals"].items():
+        assert "cannot be combined" in ending and name in ending
+    assert not (folder / "2/refused/metrics.jsonl").exists()
+    with pytest.raises(finetune.FinetuneError, match="cannot be combined with --quantize"):
+        finetune.train(model="m", train="t", output="o", shard=True, lora=True, quantize="4bit")

@@ -1,0 +1,127 @@
+"""Runs that must come out the same whole and sharded. As a program, it does them all sharded, and saves the results."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import every_task
+import process_scenarios as scripts
+import pytest
+import tiny
+import torch
+import transformers
+from torch.distributed.tensor import DTensor
+
+import finetune
+from finetune.training import loop, sharded
+
+SCRIPTS = [
+    scripts.short_last_batch,
+    scripts.accumulation,
+    scripts.batches_of_one,
+    scripts.unused_parameters,
+    scripts.bad_example,
+]
+COMMANDS = {task: (task, {}) for task in every_task.TASKS} | {
+    "lora": ("causal-lm", {"lora": True, "lora_dropout": 0.0, "lora_rank": 2, "gradient_checkpointing": True}),
+    "averaged": ("classification", {"ema_decay": 0.5, "recipe": "plain", "max_grad_norm": 0.05, "max_tokens": 12}),
+    "padded": ("seq2seq", {"execution": "plain", "accumulation_steps": 2}),
+    "frozen": ("regression", {"freeze_upstream": True}),
+}
+RESUMED = ("causal-lm", "lora", "averaged")
+
+
+class Watch:
+    """Notes how much of the layers this process holds in each step, and pauses the run if asked to."""
+
+    def __init__(self, pause_at=None):
+        self.pause_at, self.held, self.layout = pause_at, [], None
+
+    def __call__(self, self_of_loop, window, take_step=loop.Loop._take_step):
+        run = self_of_loop.run
+        if window.step + 1 == self.pause_at and scripts.rank() == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            run.request_pause()
+        requests = take_step(self_of_loop, window)
+        split = [each for each in run.model.parameters() if isinstance(each, DTensor)]
+        moments = sum(each["exp_avg"].numel() for each in run.optimizers[0].state.values() if "exp_avg" in each)
+        self.held.append((sum(each.to_local().numel() for each in split), sum(map(torch.numel, split)), moments))
+        self.layout = self_of_loop.checkpointer.state.facts["plan"]["layout"]
+        return requests
+
+
+def command(name, samples, output, pause_at=None, **options):
+    """Adam's usual epsilon would turn rounding in a gradient of zero, such as a key bias's, into whole steps."""
+    task, own = COMMANDS[name]
+    options = torch.load(samples / f"{task}.pt", weights_only=False) | own | options
+    watch = Watch(pause_at)
+    with pytest.MonkeyPatch.context() as patch:
+        every_task.without_head_dropout(patch)
+        patch.setattr(finetune.model.fast.cheap_layers.Dropout, "forward", lambda self, values: values)
+        patch.setattr(torch.optim.AdamW.__init__, "__defaults__", (1e-3, (0.9, 0.999), 1e-3, 1e-2, False))
+        patch.setattr(loop.Loop, "_take_step", lambda *given: watch(*given))
+        try:
+            result = finetune.train(**options, output=output)
+        except finetune.Paused:
+            result = None
+    return {"result": result, "held": watch.held, "layout": watch.layout}
+
+
+def write_samples(folder):
+    for task in every_task.TASKS:
+        (folder / task).mkdir()
+        options = every_task.sample(task, folder / task)
+        torch.save(options | {"test": options["train"], "metric": "loss", "lr": 3e-3}, folder / f"{task}.pt")
+
+
+def experts(output):
+    options = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    model = tiny.transformer("qwen3_moe", transformers.AutoModelForCausalLM, **options)
+    rows = [
+        {"input_ids": ids, "labels": ids} for ids in tiny.tokenizer()([row["text"] for row in tiny.rows(7)]).input_ids
+    ]
+    return scripts.train(output, model, rows, rows)
+
+
+def stopping_early(output):
+    scores = iter([0.1, 0.5, 0.4, 0.3, 0.9])
+    options = {"evaluator": lambda predictions, references: {"accuracy": next(scores)}, "trial_batches": 0}
+    return scripts.train(output, tiny.classifier(), tiny.rows(9), tiny.rows(3), eval_steps=1, patience=2, **options)
+
+
+def refusals(output):
+    given = {
+        "step=": {"step": type("Own", (finetune.Step,), {})()},
+        "Adafactor": {"optimizer": torch.optim.Adafactor},
+        "--log-grad-norms": {"log_grad_norms": 1},
+        "compiled": {"execution": "compiled"},
+    }
+    return {
+        name: scripts.train(output, tiny.classifier(), tiny.rows(4), **each)["ending"] for name, each in given.items()
+    }
+
+
+SCRIPTS += [experts, stopping_early]
+
+
+def main(folder, names):
+    results = {name: command(name, folder.parent, folder / name, shard=True) for name in names}
+    for name in RESUMED:
+        for pause_at in (1, None):
+            command(name, folder.parent, folder / f"{name} resumed", pause_at, shard=True, resume=True)
+        command(name, folder.parent, folder / f"{name} paused", 1, shard=True)
+        command(name, folder.parent, folder.parent / f"{name} begun whole for {folder.name}", shard=True, resume=True)
+    with (
+        mock.patch.object(scripts, "train", partial(scripts.train, shard=True)),
+        mock.patch.object(scripts.Recorder, "on_step_end", lambda self, run: None),
+        mock.patch.object(sharded, "shard", wraps=sharded.shard) as shard,
+    ):
+        results |= {scenario.__name__: scenario(folder / scenario.__name__) for scenario in SCRIPTS}
+        results["sharded scripts"] = shard.call_count
+        results["refusals"] = refusals(folder / "refused")
+    torch.save(results, folder / f"{os.environ['RANK']}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
