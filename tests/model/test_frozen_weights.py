@@ -20,7 +20,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import finetune
 from finetune.settings.options import RunSettings
-from finetune.tasks.choosing import task_of
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 IDS = torch.randint(5, 25, (3, 7), generator=torch.Generator().manual_seed(0))
@@ -146,21 +145,21 @@ def test_4_bit_steps_equal_those_of_peft_on_transformers_own_4_bits(family, tmp_
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_4_bit_gradients_after_an_evaluation_equal_those_without_one(precision, tmp_path, monkeypatch):
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # where it repacks its matrices
-    sizes = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 64}  # which it can repack
-    model = built(**causal(tmp_path, **sizes) | {"quantize": "4bit", "lora_dropout": 0})
-    rows = [{"prompt": "the red", "completion": "fox and a cat"}]
-    batch = model.upstream.collate(task_of(model).codec.encode(rows))
+    sizes = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 64}  # which bitsandbytes can repack
+    options = causal(tmp_path, **sizes) | {"quantize": "4bit", "lora_dropout": 0}
 
-    def gradients():
+    def gradients(is_evaluated):
+        # It repacks only on such a CPU, and there also in the probes of the start.
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: is_evaluated)
+        model = built(**options)
+        assert any(isinstance(each, bitsandbytes.nn.Linear4bit) for each in model.modules())
+        if is_evaluated:
+            finetune.Predictor(model, precision="bf16").evaluate([{"prompt": "the red", "completion": "fox"}])
         with torch.autocast("cpu", enabled=precision != torch.float32):
-            loss = model.train()(batch)[0]
+            loss = model.upstream.transformer.train()(IDS, labels=IDS).loss
         return torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
 
-    before = gradients()
-    assert any(isinstance(each, bitsandbytes.nn.Linear4bit) for each in model.modules())
-    finetune.Predictor(model, precision="bf16").evaluate(rows)
-    assert_identical(gradients(), before)
+    assert_identical(gradients(True), gradients(False))
 
 
 @pytest.mark.parametrize(
