@@ -1,11 +1,13 @@
 """Kill a real `finetune train` with SIGKILL at seeded random moments, resume it, and compare with an unbroken run.
 
-    python benchmarks/kill_and_resume.py [--kills 100] [--cases tagging causal-lm+lora]
+    python benchmarks/kill_and_resume.py [--kills 100] [--cases tagging causal-lm+lora] [--shard 2]
 
 The runs take turns among the tasks, on the tests' tiny models with dropout. A third of the kills are aimed inside the
 save of a checkpoint, a third inside the save of a best model, and the rest anywhere from the command's start. After
 each, the folder must hold a whole checkpoint and a whole best model. Each run takes several kills and then ends; its
 best model, last weights, optimizer and metrics must equal the unbroken run's, byte for byte.
+
+With `--shard N` they are sharded over N processes, and each kill hits either one of those or all.
 
 To save the seconds of importing torch, commands are forked from a process that has done so. The launch that ends a run
 is a new interpreter. It needs the `dev` extra.
@@ -26,9 +28,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+
+import psutil
 
 import finetune
 from finetune.storage.sealed import find_damage
@@ -60,7 +65,7 @@ class Case:
             return popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
-def prepare(name: str, folder: Path) -> Case:
+def prepare(name: str, folder: Path, shards: int) -> Case:
     """Writes the model and the data, and makes the unbroken run."""
     task, _, lora = name.partition("+")
     folder.mkdir()
@@ -68,6 +73,7 @@ def prepare(name: str, folder: Path) -> Case:
     add_dropout(Path(options["model"], "config.json"))
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in (options | {"dev": options["train"]}).items()]
     flags += f"{OPTIONS} {SAVES} {'--lora' if lora else ''}".split()
+    flags += ["--shard", f"--processes={shards}"] if shards else []
     case = Case([sys.executable, "-m", "finetune", "train", *flags], folder / "unbroken")
     process, began = case.start(case.unbroken), time.monotonic()
     wait_until((case.unbroken / "run.json").exists, process)
@@ -96,6 +102,13 @@ def partials(folder: Path) -> set[Path]:
     return set(folder.glob(".partial-*"))
 
 
+def workers_of(process: Process) -> list[psutil.Process]:
+    try:
+        return psutil.Process(process.pid).children()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def kill(case: Case, output: Path, aim: str, draw: random.Random) -> str | None:
     """Launches the run and kills it. Returns where the kill landed, or None if the run had ended."""
     leftovers = {path for name in PLACES for path in partials(output / name)}
@@ -107,8 +120,16 @@ def kill(case: Case, output: Path, aim: str, draw: random.Random) -> str | None:
             wait_until(lambda: not partials(output / aim) - leftovers, process)
             wait_until(lambda: partials(output / aim) - leftovers, process)
         time.sleep(draw.uniform(0, 0.02))
-    process.kill()
-    if process.wait() >= 0:
+    workers = workers_of(process)
+    victims = [draw.choice(workers)] if workers and draw.random() < 0.5 else workers
+    for victim in victims:
+        with suppress(psutil.NoSuchProcess):
+            victim.kill()
+    if victims is workers:
+        process.kill()
+    status = process.wait()
+    psutil.wait_procs(workers, timeout=5)
+    if status == 0 or (status > 0 and not workers):
         finish(process, output)
         return None
     return next((place for name, place in PLACES.items() if partials(output / name) - leftovers), "outside a save")
@@ -142,7 +163,13 @@ def check_identical(output: Path, unbroken: Path) -> None:
 
 
 def measure(
-    kills: int, kills_per_run: int, seed: int, folder: Path, names: Sequence[str], last_popen: Popen = subprocess.Popen
+    kills: int,
+    kills_per_run: int,
+    seed: int,
+    folder: Path,
+    names: Sequence[str],
+    last_popen: Popen = subprocess.Popen,
+    shards: int = 0,
 ) -> list[tuple[str, Counter[str]]]:
     """Each run's case, and where its kills landed."""
     draw, aims, turns = random.Random(seed), itertools.cycle(AIMS), itertools.cycle(names)
@@ -150,7 +177,7 @@ def measure(
     runs: list[tuple[str, Counter[str]]] = []
     while (left := kills - sum(landed.total() for _, landed in runs)) > 0:
         if (name := next(turns)) not in cases:
-            cases[name] = prepare(name, folder / name)
+            cases[name] = prepare(name, folder / name, shards)
         case, output, landed = cases[name], folder / name / f"run{len(runs) + 1}", Counter[str]()
         while landed.total() < min(kills_per_run, left) and (place := kill(case, output, next(aims), draw)):
             landed[place] += 1
@@ -168,11 +195,14 @@ def main() -> None:
     parser.add_argument("--kills-per-run", type=int, default=8)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", type=int, default=0, metavar="N")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # for the process that commands are forked from
     multiprocessing.set_forkserver_preload(["accelerate", "torch._dynamo", "peft"])
     with tempfile.TemporaryDirectory() as folder:
-        runs = measure(options.kills, options.kills_per_run, options.seed, Path(folder), options.cases)
+        runs = measure(
+            options.kills, options.kills_per_run, options.seed, Path(folder), options.cases, shards=options.shard
+        )
     landed = sum((each for _, each in runs), Counter[str]())
     print(f"{landed.total()} kills in {len(runs)} runs; every run ended bit-identical to the unbroken one.")
     print("Cases:", ", ".join(dict.fromkeys(name for name, _ in runs)))

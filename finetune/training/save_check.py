@@ -46,6 +46,14 @@ class _Call(NamedTuple):
     result: object
 
 
+class _Snapshot(NamedTuple):
+    """A module as it was saved."""
+
+    index: int  # type: ignore[assignment]
+    weights: Fingerprints
+    call: _Call | None
+
+
 class SaveCheck:
     """`example` makes a small batch. Only a script can hand `finetune.load` an instance, so only it `may_need_one`."""
 
@@ -72,7 +80,8 @@ class SaveCheck:
                 if found and (wanted := self._calls().get(model.head)) and distance(wanted.result, found.result):
                     raise FinetuneError(f"This model would not be saved whole: {self._describe(unsaved)}")
             self._unsaved = unsaved
-            faults = self._faults_of_rebuilding(folder, list(model))
+            saved = self._snapshot(list(model))
+        faults = self._faults_of_rebuilding(folder, saved)  # only now, when the copies have made room
         for name, fault in faults.items():
             if not self._may_need_one:
                 raise FinetuneError(f"{name} would not load as it was trained: {fault}. Use another model or head.")
@@ -98,7 +107,7 @@ class SaveCheck:
                 )
             # A callback or a step may have changed what a head's config leaves out.
             own = [each for each in model if not saving.is_built_in(each) and not isinstance(each, Upstream)]
-            for name, fault in self._faults_of_rebuilding(folder, own).items():
+            for name, fault in self._faults_of_rebuilding(folder, self._snapshot(own)).items():
                 if name not in model.metadata.get("needs_instance", ()):
                     logger.warning("Built again from its class, %s has changed: %s. Mend its get_config.", name, fault)
 
@@ -110,15 +119,24 @@ class SaveCheck:
             yield
             self._runtime.on_main(confirm)
 
+    def _snapshot(self, modules: list[nn.Module]) -> list[_Snapshot]:
+        """Of those that loading builds anew. A second copy of sharded layers would not fit."""
+        places = {
+            index: module
+            for index, module in enumerate(self._model)
+            if module in modules and saving.is_loaded_by_class(module, index)
+            if not any(map(shards.is_sharded, module.parameters()))
+        }
+        calls = self._calls() if places else {}
+        return [_Snapshot(index, fingerprints(module), calls.get(module)) for index, module in places.items()]
+
     @_quietly()
-    def _faults_of_rebuilding(self, folder: Path, modules: list[nn.Module]) -> dict[str, str]:
+    def _faults_of_rebuilding(self, folder: Path, saved: list[_Snapshot]) -> dict[str, str]:
         """How each module differs from what `finetune.load` makes of its class and its folder."""
-        faults, calls = {}, None
-        for index, module in enumerate(self._model):
+        faults = {}
+        for index, weights, call in saved:
+            module = list(self._model)[index]
             path = folder / saving.folder_name(index, module)
-            is_too_large = any(map(shards.is_sharded, module.parameters()))
-            if module not in modules or is_too_large or not saving.is_loaded_by_class(module, index):
-                continue
             try:
                 with keeping_random_state(self._runtime.device):
                     twin = saving.load_like(module, path)
@@ -126,13 +144,12 @@ class SaveCheck:
                 if isinstance(module, Upstream) or saving.is_built_in(module):
                     faults[path.name] = brief(error).replace(str(path), path.name)
                 continue
-            calls = self._calls() if calls is None else calls
-            if fault := self._difference(module, twin, calls.get(module)):
+            if fault := self._difference(module, twin, weights, call):
                 faults[path.name] = fault
         return faults
 
-    def _difference(self, module: nn.Module, twin: nn.Module, call: _Call | None) -> str | None:
-        if names := differing(fingerprints(module), fingerprints(twin)):
+    def _difference(self, module: nn.Module, twin: nn.Module, weights: Fingerprints, call: _Call | None) -> str | None:
+        if names := differing(weights, fingerprints(twin)):
             return f"{len(names)} of its weights come back otherwise or not at all, first {names[0]}"
         if isinstance(module, Upstream) and isinstance(twin, Upstream):
             if _tokens(module) != _tokens(twin):
@@ -147,7 +164,7 @@ class SaveCheck:
                 found = distance(call.result, twin(to_device(call.given, "cpu")))
         except Exception as error:
             return f"it fails on an example ({brief(error)})"
-        if found <= rounding or distance(call.result, self._calls(draw=1)[module].result) > rounding / 10:
+        if found <= rounding or distance(*(self._calls(draw)[module].result for draw in (0, 1))) > rounding / 10:
             return None  # the same, or random even in evaluation
         return f"its outputs differ by {found:.2g}"
 
@@ -234,6 +251,7 @@ def _putting_back(tensors: Collection[Tensor], only_on_error: bool = False) -> I
             tensor.detach().copy_(values)
 
     with ExitStack() as stack:
+        stack.callback(copies.clear)
         stack.callback(put_back)
         yield put_back
         if only_on_error:

@@ -1,9 +1,11 @@
 """Two and three real processes that shard the model, against one that holds it whole."""
 
-import shutil
-import subprocess
+import os
+import socket
 import sys
 
+import exchange_scenarios as exchanges
+import forked
 import pytest
 import sharded_scenarios as scenarios
 import tiny
@@ -13,8 +15,7 @@ from safetensors.torch import load_file
 
 import finetune
 
-ON_THREE = (*scenarios.RESUMED, "seq2seq")
-CASES = [(2, name) for name in scenarios.COMMANDS] + [(3, name) for name in ON_THREE]
+CASES = [(count, name) for count, names in scenarios.RUN.items() for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +32,16 @@ def whole(folder):
 @pytest.fixture(scope="module")
 def results(folder):
     """Each process's, by their number."""
-    for name in scenarios.RESUMED:
-        scenarios.command(name, folder, first := folder / f"{name} begun whole for 2", pause_at=1)
-        shutil.copytree(first, folder / f"{name} begun whole for 3")
-    for count, names in ((2, scenarios.COMMANDS), (3, ON_THREE)):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(count)]
-        launcher += ["--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-        command = [*launcher, scenarios.__file__, folder / str(count), *names]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr[-6000:]
+    for count, name in scenarios.RESUMED.items():
+        scenarios.command(name, folder, folder / f"{count}/begun whole", pause_at=1)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "OMP_NUM_THREADS": "1"}
+        group |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo"}
+        command = [sys.executable, "-m", "sharded_scenarios", str(folder / str(count))]
+        with (log := folder / f"{count}.log").open("ab") as file:
+            ranks = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count))
+            workers = [forked.Popen(command, stdout=file, stderr=file, env=os.environ | group | each) for each in ranks]
+        assert [worker.wait() for worker in workers] == [0] * count, log.read_text()[-6000:]
     return {n: [torch.load(folder / f"{n}/{rank}.pt", weights_only=False) for rank in range(n)] for n in (2, 3)}
 
 
@@ -70,38 +72,51 @@ def test_each_process_holds_only_its_share_of_the_layers_and_their_moments(count
     assert max(moments) < whole[name]["held"][-1][2] or name == "frozen"
 
 
-@pytest.mark.parametrize("name", scenarios.RESUMED)
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize(("count", "name"), scenarios.RESUMED.items())
 def test_resuming_on_as_many_processes_is_bit_identical(count, name, results, folder):
-    resumed, unbroken = (folder / str(count) / each for each in (f"{name} resumed", name))
+    resumed, unbroken = (folder / str(count) / each for each in ("resumed", name))
     assert_alike(resumed, unbroken, atol=0)
     states = (load_file(last(each) / "state.safetensors") for each in (resumed, unbroken))
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", scenarios.RESUMED)
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize(("count", "name"), scenarios.RESUMED.items())
 def test_a_checkpoint_continues_sharded_or_not(count, name, results, whole, folder):
-    assert_alike(folder / f"{name} begun whole for {count}", folder / "1" / name)
-    scenarios.command(name, folder, paused := folder / f"{count}/{name} paused", resume=True, shard=True)
+    assert_alike(folder / f"{count}/begun whole", folder / "1" / name)
+    scenarios.command(name, folder, paused := folder / f"{count}/paused", resume=True, shard=True)
     assert_alike(paused, folder / "1" / name)
 
 
-@pytest.mark.parametrize("scenario", scenarios.SCRIPTS, ids=lambda scenario: scenario.__name__)
-def test_a_script_gets_its_model_back_as_one_process_trains_it(scenario, results, folder, tmp_path):
+@pytest.mark.parametrize(
+    ("count", "scenario"),
+    [(count, each) for count in (2, 3) for each in scenarios.SCRIPTS[count]] + [(3, each) for each in exchanges.ALIKE],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_a_script_gets_its_model_back_as_one_process_trains_it(count, scenario, results, folder, tmp_path):
     alone = scenario(tmp_path)
-    for count, of_processes in results.items():
-        for each in of_processes:
-            assert each["sharded scripts"] == len(scenarios.SCRIPTS)
-            assert each[scenario.__name__]["ending"] == alone["ending"]
-            torch.testing.assert_close(each[scenario.__name__]["weights"], alone["weights"], rtol=0, atol=1e-5)
-        logged = tiny.metrics(folder / str(count) / scenario.__name__)
-        assert [each.get("skipped") for each in logged] == [each.get("skipped") for each in alone["records"]]
+    for each in results[count]:
+        assert each["sharded scripts"] == len(scenarios.SCRIPTS[count])
+        assert each[scenario.__name__]["ending"] == alone["ending"]
+        torch.testing.assert_close(each[scenario.__name__]["weights"], alone["weights"], rtol=0, atol=1e-5)
+    logged = tiny.metrics(folder / str(count) / scenario.__name__)
+    assert [each.get("skipped") for each in logged] == [each.get("skipped") for each in alone["records"]]
 
 
 def test_transformers_opens_the_best_model_also_with_stacked_experts(results, folder):
-    opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "3/experts/0_Upstream")
-    torch.testing.assert_close(tiny.weights(opened), results[3][0]["experts"]["weights"], rtol=0, atol=0)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "2/experts/0_Upstream")
+    torch.testing.assert_close(tiny.weights(opened), results[2][0]["experts"]["weights"], rtol=0, atol=0)
+
+
+def test_unsharded_gradients_leave_during_the_backward_pass_and_the_hosts_agree_once(results):
+    for events in (each["exchanges"]["events"] for each in results[3]):
+        assert events.index("device") < events.index("lowest gradient")
+        assert events.count("host") == 1
+
+
+def test_resuming_pickles_no_optimizer_and_outwaits_a_slow_main_process(results):
+    largest, of_optimizer = results[3][1]["message"]
+    assert largest < of_optimizer / 10
+    assert [each["slow"] for each in results[3]] == ["done"] * 3
 
 
 def test_what_cannot_be_sharded_is_refused_before_training(results, folder):

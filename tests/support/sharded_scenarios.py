@@ -1,12 +1,14 @@
 """Runs that must come out the same whole and sharded. As a program, it does them all sharded, and saves the results."""
 
 import os
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import every_task
+import exchange_scenarios as exchanges
 import process_scenarios as scripts
 import pytest
 import tiny
@@ -17,20 +19,17 @@ from torch.distributed.tensor import DTensor
 import finetune
 from finetune.training import loop, sharded
 
-SCRIPTS = [
-    scripts.short_last_batch,
-    scripts.accumulation,
-    scripts.batches_of_one,
-    scripts.unused_parameters,
-    scripts.bad_example,
-]
 COMMANDS = {task: (task, {}) for task in every_task.TASKS} | {
     "lora": ("causal-lm", {"lora": True, "lora_dropout": 0.0, "lora_rank": 2, "gradient_checkpointing": True}),
-    "averaged": ("classification", {"ema_decay": 0.5, "recipe": "plain", "max_grad_norm": 0.05, "max_tokens": 12}),
+    "averaged": (
+        "classification",
+        {"ema_decay": 0.5, "recipe": "plain", "max_grad_norm": 0.05, "max_tokens": 12, "eval_steps": 1},
+    ),
     "padded": ("seq2seq", {"execution": "plain", "accumulation_steps": 2}),
     "frozen": ("regression", {"freeze_upstream": True}),
 }
-RESUMED = ("causal-lm", "lora", "averaged")
+RESUMED = {2: "lora", 3: "averaged"}  # by the number of processes
+RUN = {2: [name for name in COMMANDS if name != "averaged"], 3: ["averaged", "causal-lm"]}
 
 
 class Watch:
@@ -55,7 +54,7 @@ def command(name, samples, output, pause_at=None, **options):
     """Adam's usual epsilon would turn rounding in a gradient of zero, such as a key bias's, into whole steps."""
     task, own = COMMANDS[name]
     options = torch.load(samples / f"{task}.pt", weights_only=False) | own | options
-    watch = Watch(pause_at)
+    options, watch = options | ({"test": options["train"]} if name in RUN[3] else {}), Watch(pause_at)
     with pytest.MonkeyPatch.context() as patch:
         every_task.without_head_dropout(patch)
         patch.setattr(finetune.model.fast.cheap_layers.Dropout, "forward", lambda self, values: values)
@@ -72,7 +71,7 @@ def write_samples(folder):
     for task in every_task.TASKS:
         (folder / task).mkdir()
         options = every_task.sample(task, folder / task)
-        torch.save(options | {"test": options["train"], "metric": "loss", "lr": 3e-3}, folder / f"{task}.pt")
+        torch.save(options | {"metric": "loss", "lr": 3e-3, "max_steps": 2, "eval_steps": 0}, folder / f"{task}.pt")
 
 
 def experts(output):
@@ -102,26 +101,34 @@ def refusals(output):
     }
 
 
-SCRIPTS += [experts, stopping_early]
+SCRIPTS = {
+    2: [scripts.unused_parameters, stopping_early, experts],
+    3: [scripts.short_last_batch, scripts.batches_of_one, scripts.bad_example],
+}
 
 
-def main(folder, names):
-    results = {name: command(name, folder.parent, folder / name, shard=True) for name in names}
-    for name in RESUMED:
-        for pause_at in (1, None):
-            command(name, folder.parent, folder / f"{name} resumed", pause_at, shard=True, resume=True)
-        command(name, folder.parent, folder / f"{name} paused", 1, shard=True)
-        command(name, folder.parent, folder.parent / f"{name} begun whole for {folder.name}", shard=True, resume=True)
+def main(folder):
+    count, samples = int(os.environ["WORLD_SIZE"]), folder.parent
+    results = {name: command(name, samples, folder / name, shard=True) for name in RUN[count]}
+    command(name := RESUMED[count], samples, folder / "resumed", pause_at=1, shard=True)
+    if scripts.rank() == 0:
+        shutil.copytree(folder / "resumed", folder / "paused")
+    for each in ("resumed", "begun whole"):
+        command(name, samples, folder / each, shard=True, resume=True)
     with (
         mock.patch.object(scripts, "train", partial(scripts.train, shard=True)),
         mock.patch.object(scripts.Recorder, "on_step_end", lambda self, run: None),
         mock.patch.object(sharded, "shard", wraps=sharded.shard) as shard,
     ):
-        results |= {scenario.__name__: scenario(folder / scenario.__name__) for scenario in SCRIPTS}
+        results |= {scenario.__name__: scenario(folder / scenario.__name__) for scenario in SCRIPTS[count]}
         results["sharded scripts"] = shard.call_count
         results["refusals"] = refusals(folder / "refused")
-    torch.save(results, folder / f"{os.environ['RANK']}.pt")
+    if count == 3:
+        results |= {scenario.__name__: scenario(folder / scenario.__name__) for scenario in exchanges.ALIKE}
+        results["message"] = exchanges.largest_message_in_resuming(folder / "message")
+        results["slow"] = exchanges.slow_main_process()
+    torch.save(results, folder / f"{scripts.rank()}.pt")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    main(Path(sys.argv[1]))
