@@ -4,6 +4,7 @@ import pickle
 import time
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import process_scenarios as scripts
@@ -33,15 +34,15 @@ def exchanges(output):
     """Of the second step: "host" or "device" for each exchange, and the arrival of the lowest layer's gradient."""
     model, events = tiny.classifier(), Events()
     model.upstream.transformer.embeddings.LayerNorm.weight.register_hook(lambda _: events.note("lowest gradient"))
+
+    def noting(real, *args, group=None, **options):
+        events.note("host" if group else "device")
+        return real(*args, group=group, **options)
+
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(reduction, "_BUCKET_ELEMENTS", 1000))
         for name in COLLECTIVES:
-
-            def noting(*args, group=None, name=name, real=vars(dist)[name], **options):
-                events.note("host" if group else "device")
-                return real(*args, group=group, **options)
-
-            stack.enter_context(mock.patch.object(dist, name, noting))
+            stack.enter_context(mock.patch.object(dist, name, partial(noting, getattr(dist, name))))
         result = scripts.train(output, model, tiny.rows(18), batch_size=6, epochs=1, callbacks=[events])
     return result | {"events": events.steps[2]}
 

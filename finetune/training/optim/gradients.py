@@ -67,10 +67,12 @@ class Backward:
         self._boost, factor = 1.0, counted
         if present:  # FSDP takes the mean of the processes' gradients as they come, so they are weighed beforehand
             factor = self._runtime.sum([counted])[0] / self._runtime.processes
-            self._boost, weights = counted / (factor or 1), self._weights
+            self._boost = counted / (factor or 1)
+        updated = set(weights)
+        in_order = [weight for weight in self._weights if shards.local(weight) in updated]  # that of the layers
         reduced, self._overlaps = None, self._may_overlap and not present
         while reduced is None:
-            self._reduction = Reduction(weights, factor)
+            self._reduction = Reduction(in_order, factor)
             with present.training() if present else nullcontext():
                 loss, targets, extras, _ = self._accumulate_or_retry(window, place)
             self._fast.tables.expect_any_change()
