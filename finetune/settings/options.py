@@ -330,6 +330,7 @@ class TaskSettings(Settings):
     max_new_tokens: int | None = option(None, "causal-lm, seq2seq: tokens in the longest generated text", least=1)
     chat_template: bool = option(False, "causal-lm: put each prompt and completion through the model's chat template")
     beams: int = option(1, "seq2seq: beams in generation", least=1)
+    preference_beta: float = option(0.1, "preference: how strongly the model is held to its start", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
