@@ -15,6 +15,7 @@ from finetune.model.collation import collate_padded, to_device
 from finetune.model.fast import execution
 from finetune.model.fast.chunked_loss import chunked_cross_entropy
 from finetune.model.fast.swaps import has_hooks
+from finetune.model.fast.token_scores import TOKEN_SCORES, token_scores
 from heads.labels import IGNORED_LABEL
 from heads.layout import Features, Layout, find_labels, padded_view
 
@@ -67,6 +68,9 @@ class SplitHead:
         model = self._model
         if self._task is not None:
             states, projection, bias = self._states_of_targets(features)
+            if TOKEN_SCORES in features:
+                softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+                return {"loss": None, "logits": token_scores(states, projection, bias, features["target_ids"], softcap)}
             return {"loss": chunked_cross_entropy(states, projection, bias, features["target_ids"]), "logits": None}
         states = features["layout"].pad(self._body_states(features))
         pooler = getattr(model.base_model, "pooler", None)
