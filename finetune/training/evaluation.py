@@ -148,7 +148,8 @@ class Judge:
             return
         if self.stops_early:
             logger.info("Stopping early: %d evaluations brought no better %s.", selection.misses, selection.metric)
-        if selection.best_step == 0 and self.objective.settles and self.settings.keep == "best":
+        has_fitted_head = self.objective.settles and any(True for _ in self.run.model.head.parameters())
+        if selection.best_step == 0 and has_fitted_head and self.settings.keep == "best":
             logger.warning(
                 "Training did not improve on the start, the pretrained model with a fitted head, so that is kept."
             )
