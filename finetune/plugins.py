@@ -25,6 +25,7 @@ BUILT_IN_TASKS = {
     "multiple-choice": "finetune.tasks.multiple_choice:MultipleChoice",
     "ranking": "finetune.tasks.ranking:Ranking",
     "causal-lm": "finetune.tasks.causal_lm:CausalLM",
+    "preference": "finetune.tasks.preference:Preference",
     "masked-lm": "finetune.tasks.masked_lm:MaskedLM",
     "seq2seq": "finetune.tasks.seq2seq:Seq2Seq",
 }

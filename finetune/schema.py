@@ -63,6 +63,8 @@ class Metadata(TypedDict):
     beams: NotRequired[int]
     mask_rate: NotRequired[float]
     chat_template: NotRequired[bool]
+    preference_beta: NotRequired[float]
+    reference: NotRequired[dict[str, Any]]  # how to find the model that preference tuning started from
     kept_head: NotRequired[bool]  # it was trained at the body's rate, and goes on at that
     recipe: NotRequired[dict[str, Any]]  # what was chosen for a run from files; absent for the plain one
     metric: NotRequired[str]  # the deciding score, where the user chose one

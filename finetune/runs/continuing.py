@@ -64,6 +64,9 @@ def with_reachable_model(settings: RunSettings) -> RunSettings:
     before = RunFolder(output).description().get("command") or {}
     is_same = before.get("model") is None or _is_same_place(before["model"], str(settings.model))
     checkpoint = latest_checkpoint(settings)
+    if settings.task is None and (checkpoint or before.get("folds") or before.get("search")):
+        # It was guessed from the base model too, and a later release may guess otherwise.
+        settings = dataclasses.replace(settings, task=before.get("task"))
     upstream = checkpoint and module_folders(checkpoint)[0]
     if upstream is not None and (base := kept_bases.saved_base(upstream)) is not None:
         if not is_same:
@@ -83,8 +86,7 @@ def with_reachable_model(settings: RunSettings) -> RunSettings:
         return settings
     if checkpoint is None or not before:
         return settings
-    task = settings.task or before.get("task")  # it was guessed from the base model too
-    return dataclasses.replace(settings, model=str(checkpoint), task=task)
+    return dataclasses.replace(settings, model=str(checkpoint))
 
 
 def refuse_other_kind_of_run(settings: RunSettings) -> None:

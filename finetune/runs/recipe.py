@@ -109,7 +109,7 @@ def with_recipe(model: Model, settings: RunSettings, data: HeadData) -> tuple[Re
         return None, None
     choice, rules = Choice(**saved), rules_of(model)
     if choice == Choice():
-        return Recipe(Objective(), rules, saved), None
+        return Recipe(Objective() if settings.heads else data.spec.task(model).objective(), rules, saved), None
     task, held = data.spec.task(model), cast(Rows, data.dev) if choice.joins and data.is_held_out else None
     saved = saved | {"joins": bool(held)}  # a resumed run may have been given a dev file, which is never learnt
     if choice.method == "taught":

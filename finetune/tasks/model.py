@@ -67,6 +67,9 @@ class TaskModel:
     def objective(self) -> Objective:
         return Objective()
 
+    def expect(self, data: object) -> None:
+        """Before a run: rows that it will train on or score, for a task that shows them to the starting model."""
+
     def check_stock_head(self) -> None:
         """For `--stock-head`: refuse, before training, a head whose export would need code of its own."""
         counterpart = counterpart_of(self.model.head)

@@ -35,6 +35,7 @@ class OneHead:
         return self.task.rules()
 
     def training_data(self, data: object) -> object:
+        self.task.expect(data)
         return data
 
     def callbacks(self, dev_data: object) -> list[Callback]:
@@ -42,6 +43,8 @@ class OneHead:
         return [] if sample is None else [SampleGenerations(sample)]
 
     def scorer(self, dev_data: object, conditions: Conditions, takes_samples: bool) -> Scorer:
+        for rows in by_prefix(dev_data).values():
+            self.task.expect(rows)
         scorer = DevScorer(self._model, by_prefix(dev_data), self._evaluators, self.batcher, self.task, conditions)
         scorer.takes_samples, scorer.pick_examples = takes_samples, self.task.codec.mistakes
         if conditions.calibrates:

@@ -50,14 +50,16 @@ class CausalLMCodec(LanguageCodec):
         return texts if len(texts) == 1 else texts[2::3]
 
     def examples_of(self, row: Example, ids: list[Ids]) -> list[Row]:
-        if len(ids) == 1:
-            return self._blocks(ids[0])
-        turns = [(ids[place], _following(*ids[place : place + 3])) for place in range(0, len(ids), 3)]
+        return self._blocks(ids[0]) if len(ids) == 1 else self.answers(row, ids)
+
+    def answers(self, row: Example, ids: list[Ids], longest: int = 0) -> list[Row]:
+        """A prompt is cut as for an answer of at least `longest` tokens, so that other answers can have the same."""
+        turns = [(ids[place], answer_tokens(*ids[place : place + 3])) for place in range(0, len(ids), 3)]
         if row.get("messages") is not None:
-            return self._chat_examples(turns)
+            return self._chat_examples(turns, longest)
         if self._is_chat(row):
-            return [example for turn in turns for example in self._chat_examples([turn])]
-        return [self._answered(self._opened(prompt), self._ended(answer)) for prompt, answer in turns]
+            return [example for turn in turns for example in self._chat_examples([turn], longest)]
+        return [self._answered(self._opened(prompt), self._ended(answer), longest) for prompt, answer in turns]
 
     def as_row(self, item: object) -> Row:
         if isinstance(item, Mapping):
@@ -111,11 +113,11 @@ class CausalLMCodec(LanguageCodec):
             examples.append(self._answered([*start, ids[begin - 1]] if part.start else ids[:first], ids[begin:end]))
         return examples
 
-    def _chat_examples(self, turns: list[tuple[Ids, Ids]]) -> list[Row]:
+    def _chat_examples(self, turns: list[tuple[Ids, Ids]], longest: int) -> list[Row]:
         """One example, unless the chat is too long or the template writes past turns differently from the last."""
         examples: list[Row] = []
         for prompt, answer in turns:
-            example = self._answered(prompt, [*answer, self.end_of_turn])
+            example = self._answered(prompt, [*answer, self.end_of_turn], longest)
             if examples and not (example["truncated"] or examples[-1]["truncated"]):
                 earlier = examples[-1]["input_ids"]
                 if example["input_ids"][: len(earlier)] == earlier:
@@ -123,14 +125,15 @@ class CausalLMCodec(LanguageCodec):
             examples.append(example)
         return examples
 
-    def _answered(self, context: list[int], answer: list[int]) -> Row:
+    def _answered(self, context: list[int], answer: list[int], longest: int = 0) -> Row:
         """With loss on the answer alone. If they are too long, each keeps at least half of the room."""
         length = len(context) + len(answer)
-        answer = answer[: max(self.max_length - len(context), self.max_length // 2)]  # a cut takes the end token too
-        room = self.max_length - len(answer)
+        most = max(self.max_length - len(context), self.max_length // 2)
+        answer = answer[:most]  # a cut takes the end token too
+        room = self.max_length - min(max(len(answer), longest), most)
         context = _shortened(context, room, room // 2)
         labels = [IGNORED_LABEL] * len(context) + answer
-        return {"input_ids": context + answer, "labels": labels, "truncated": length > self.max_length}
+        return {"input_ids": context + answer, "labels": labels, "truncated": len(labels) < length}
 
     def _opened(self, ids: Ids) -> Ids:
         """With the tokenizer's start token. A model needs something to go on from, even for an empty text."""
@@ -218,7 +221,7 @@ class CausalLMCodec(LanguageCodec):
         return self.ends[0] if self._template.end_of_turn is None else self._template.end_of_turn
 
 
-def _following(prompt: Ids, whole: Ids, alone: Ids) -> Ids:
+def answer_tokens(prompt: Ids, whole: Ids, alone: Ids) -> Ids:
     """The tokens of an answer as they are after the prompt, unless one would span the two."""
     return whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
 

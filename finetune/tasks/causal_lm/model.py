@@ -79,7 +79,7 @@ class CausalLMTask(LanguageTask):
                     f"--chat-template is for prompts and completions on a chat model, but {cause}. Leave it out."
                 )
             model.metadata["chat_template"] = True
-        elif has_template and "prompt" in rows[0]:
+        elif has_template and isinstance(rows[0].get("prompt"), str):
             logger.warning("%sgive --chat-template (chat_template=True).", TEMPLATE_UNUSED)
         return model
 

@@ -7,7 +7,7 @@ from finetune.reading.earlier import is_earlier
 from finetune.reading.inputs import Input
 from finetune.reading.reader import Sample, Stream
 from finetune.schema import Json, Row
-from finetune.tasks.shared.language.columns import chat_sign
+from finetune.tasks.shared.language.columns import PAIRS_SIGN, chat_sign
 from finetune.tasks.shared.language.reader import LanguageReader, is_plain_text, reason_to_write, row_of_prompt
 
 
@@ -17,7 +17,9 @@ class CausalLMReader(LanguageReader):
     def recognise(self, sample: Sample) -> str | None:
         if is_plain_text(sample):
             return (model := sample.suits("decoder")) and f"the file is plain text and {model}"
-        if sign := chat_sign(sample.table, sample.settings):
+        if (sign := chat_sign(sample.table, sample.settings)) == PAIRS_SIGN:
+            return None
+        if sign:
             with suppress(FinetuneError):  # a model that is not there is reported later
                 return None if sample.suits("encoder-decoder") else sign
             return sign

@@ -32,6 +32,7 @@ class LanguageCodec(Codec):
     usual_new_tokens: ClassVar[int]
     row_keys: ClassVar[str]
     """What a row holds, in the words of an error message."""
+    why_skipped: ClassVar[str] = "has no token to predict and is skipped"
 
     def evaluator(self) -> Evaluator:
         return PerplexityEvaluator()
@@ -54,8 +55,7 @@ class LanguageCodec(Codec):
                 vocabulary.check_examples(made)
                 vocabulary.check_targets(row_origin(row), self.targets_among(list(zip(texts, ids, strict=True))))
                 if not made:
-                    wording = "{first} {fault} ({count} in all)."
-                    notices.add("has no token to predict and is skipped", row_origin(row), wording)
+                    notices.add(self.why_skipped, row_origin(row), "{first} {fault} ({count} in all).")
         return examples
 
     def encode_inputs(self, inputs: Sequence[object], **options: int) -> list[Row]:

@@ -27,6 +27,7 @@ TARGET_NAMES = (
     *("completion", "response", "output", "target", "tgt", "target_text", "answer"),
     *("summary", "highlights", "translation", "reference", "references", "ref"),
 )
+PAIRS_SIGN = "its rows are preference pairs"
 _CONTEXT_NAMES = ("input", "context")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 _TRIED = 10
@@ -86,7 +87,7 @@ def chat_sign(table: Table | None, settings: ReadingSettings) -> str | None:
     except FinetuneError:  # the task's reader says what to name
         columns = None
     if pair and (columns is None or columns.rejected):
-        return "its rows are preference pairs, whose chosen answers can be learnt"
+        return PAIRS_SIGN
     if columns is None or (columns.chats and (not settings.label_column or columns.target in columns.chats)):
         return "its rows are chats"
     return None

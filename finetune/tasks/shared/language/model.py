@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 import transformers
@@ -29,6 +30,7 @@ _FOR_BEAMS = ("early_stopping", "length_penalty")
 
 class LanguageTask(FileTask):
     head_class = EmptyHeads
+    kind: ClassVar[str] = ""  # of its head, if that is another task's
     codec: LanguageCodec
     trains_on_hold_out = False  # a few rows have many tokens, and these models overfit within an epoch or two
 
@@ -41,14 +43,15 @@ class LanguageTask(FileTask):
             and isinstance(upstream, Upstream)
             and upstream.collates_natively
             and upstream.tokenizer is not None
-            and own_head.language_task(upstream.transformer) == cls.name
+            and own_head.language_task(upstream.transformer) == (cls.kind or cls.name)
         )
 
     @classmethod
     def load_model(cls, settings: RunSettings, longest: int) -> Model:
         """Memory grows with the length, so without --max-length a sequence is at most `longest`."""
         location = pretrained_location(str(settings.model))
-        upstream = Upstream(load_language_model(location, cls.name), location, max_length=settings.max_length)
+        transformer = load_language_model(location, cls.kind or cls.name)
+        upstream = Upstream(transformer, location, max_length=settings.max_length)
         if settings.max_length is None:
             upstream.max_length = min(upstream.max_length, longest)
         return Model(upstream)

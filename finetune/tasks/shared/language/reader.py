@@ -18,7 +18,7 @@ from finetune.tasks.shared.language.columns import (
     choose_columns,
     holds_free_text,
 )
-from finetune.tasks.shared.language.rows import language_rows
+from finetune.tasks.shared.language.rows import language_rows, pair_rows
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
 _NAME = re.compile(r"(\w+( \w+)?)?")
@@ -29,6 +29,8 @@ class LanguageReader(Reader):
 
     needs_target: ClassVar[bool | None]
     """None leaves it to the file."""
+    needs_rejected: ClassVar[bool] = False
+    """Whether the rows of a preference file are whole pairs instead."""
 
     def stream(self, data: Input, known: Json, labelled: bool) -> Stream:
         with_target = self.needs_target if labelled else False
@@ -49,13 +51,16 @@ class LanguageReader(Reader):
         decided: Json = {"form": form, "source": list(columns.source), "target": columns.target}
         decided |= {key: value for key in ("rejected", "system", "tools") if (value := getattr(columns, key))}
         decided |= {"marks": list(columns.marks)} if columns.marks else {}
+        group = group_column(table, data.settings, known)
+        if self.needs_rejected:
+            return pair_rows(table, columns, group), decided
         if labelled and columns.rejected and self.needs_target is not False:
             logger.warning(
                 "%s holds preference pairs. Only the chosen answers (%r) are learnt and scored; the model is not "
-                "taught to avoid the rejected ones (%r).",
+                "taught to avoid the rejected ones (%r). For that, train a decoder with --task preference.",
                 *(table.path, columns.target, columns.rejected),
             )
-        return language_rows(table, columns, group_column(table, data.settings, known), labelled), decided
+        return language_rows(table, columns, group, labelled), decided
 
     def has_precedence_on(self, sample: Sample) -> bool:
         """Lists of messages are no labels, and two answers no pair to classify."""
@@ -70,6 +75,8 @@ class LanguageReader(Reader):
             return "each line that is not blank is a text"
         named = f"{'chat' if form == 'chat' else 'text'} {' and '.join(map(repr, source))}"
         named = named if source else "the prompt is the start that both answers share"
+        if self.needs_rejected:
+            return f"{named}, chosen {target!r}, rejected {reading.decided['rejected']!r}"
         return named + (f", target {target!r}" if target else "")
 
 

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from finetune.model.text.chats import CONTEXT_ONLY, learnt_places
 from finetune.reading.column_names import canonical
-from finetune.reading.columns import LeftOut, cell_text, usable_rows
+from finetune.reading.columns import LeftOut, RowReader, cell_text, usable_rows
 from finetune.reading.earlier import is_earlier
 from finetune.reading.tables import Cells, Table
 from finetune.schema import Json, Row
@@ -15,10 +15,56 @@ from finetune.tasks.shared.language.messages import NotText, is_chat, messages_o
 from finetune.tasks.shared.language.preferences import shared_prompt
 
 _MEDIA = ("image", "audio", "video")
+_ALL_EMPTY = "every row has an empty text. Choose other columns with --text-column and --label-column."
 
 
 def language_rows(table: Table, columns: TextColumns, group: str | None, labelled: bool) -> Iterator[Row]:
     """Those with nothing that may be learnt are left out and counted, unless they are only to be predicted."""
+    return usable_rows(table, _reader(table, columns, labelled), group, labelled, "with an empty text", _ALL_EMPTY)
+
+
+def pair_rows(table: Table, columns: TextColumns, group: str | None) -> Iterator[Row]:
+    """A `prompt`, a `chosen` and a `rejected`: three texts, or three lists of messages."""
+    swapped = columns._replace(target=columns.rejected, rejected=columns.target)
+    sides = [_reader(table, each, labelled=True) for each in (columns, swapped)]
+
+    def read(cells: Cells) -> tuple[Row, bool]:
+        (chosen, is_complete), (rejected, has_other) = (side(cells) for side in sides)  # they leave out bad rows
+        if not columns.chats:
+            row = _pair_of_texts(cells, columns)
+        elif is_complete and has_other:
+            row = _pair_of_chats(chosen["messages"], rejected["messages"]) | {"tools": chosen["tools"]}
+        else:
+            return {}, False
+        if row["chosen"] and row["chosen"] == row["rejected"]:
+            raise LeftOut("whose two answers are the same")
+        return row, all(str(row[key]).strip() for key in ("prompt", "chosen", "rejected"))
+
+    return usable_rows(table, read, group, True, "with an empty text", _ALL_EMPTY)
+
+
+def _pair_of_texts(cells: Cells, columns: TextColumns) -> Row:
+    answers = []
+    for name in map(str, (columns.target, columns.rejected)):
+        given = cells[name] if isinstance(cells[name], list) else [cells[name]]
+        if len(given) > 1:
+            raise ValueError(f"{name!r} holds {len(given)} answers. Give each pair a row of its own")
+        answers.append(cell_text({name: next(iter(given), None)}, name).lstrip(" "))
+    prompt = _source(cells, columns) if columns.source else shared_prompt(*answers)
+    if all(each.startswith(prompt) for each in answers):  # and so both are whole texts
+        answers = [each.removeprefix(prompt).removeprefix(" ") for each in answers]
+    return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
+
+
+def _pair_of_chats(chosen: list[Json], rejected: list[Json]) -> Row:
+    shared = min(learnt_places(chosen)[0], learnt_places(rejected)[0])
+    if chosen[:shared] != rejected[:shared] or not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
+        raise LeftOut("whose two dialogues differ before an answer, or have none after their shared start")
+    prompt = [{key: value for key, value in each.items() if key != CONTEXT_ONLY} for each in chosen[:shared]]
+    return {"prompt": prompt, "chosen": chosen[shared:], "rejected": rejected[shared:]}
+
+
+def _reader(table: Table, columns: TextColumns, labelled: bool) -> RowReader:
     media = {name: f"<{kind}>" for name in table.columns if (kind := canonical(name).removesuffix("s")) in _MEDIA}
 
     def read(cells: Cells) -> tuple[Row, bool]:
@@ -40,8 +86,7 @@ def language_rows(table: Table, columns: TextColumns, group: str | None, labelle
             raise LeftOut("with no assistant's answer to learn")
         return row, is_complete
 
-    refusal = "every row has an empty text. Choose other columns with --text-column and --label-column."
-    return usable_rows(table, read, group, labelled, "with an empty text", refusal)
+    return read
 
 
 def _source(cells: Cells, columns: TextColumns) -> str:
