@@ -67,4 +67,5 @@ def _branch(name: str, settings: RunSettings, data: HeadData, checkpoint: Path |
     if data.test is not None:
         with recording():
             task(model).codec.encode(data.test)  # a fault in the test file must not wait for the end
+        task(model).expect(data.test)
     return model, keeps_head
