@@ -1,6 +1,7 @@
 """The commands of `finetune`, and their flags."""
 
 from finetune.cli.flags import Parser, add_flags
+from finetune.settings.generation import SamplingSettings
 from finetune.settings.options import AdaptingSettings, JobSettings, ReadingSettings, TaskSettings, TrainingSettings
 from finetune.settings.search_space import MAY_VARY
 from finetune.settings.serving import KEY_VARIABLE, ServingSettings
@@ -78,6 +79,7 @@ def command_parser() -> Parser:
     predict.add_argument("--output", metavar="FILE", help="write CSV, TSV or JSON Lines, beside the input's columns")
     predict.add_argument("--format", choices=["label-studio"], help="write --output as pre-annotations to import")
     predict.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
+    add_flags(predict, SamplingSettings)
     for each in (evaluate, predict):
         each.add_argument("folder", metavar="DIR", help=_MODELS)
         each.add_argument("file", nargs="+", metavar="FILE", help="data like the training file; - is standard input")

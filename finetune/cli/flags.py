@@ -80,6 +80,8 @@ def add_flags(
             details |= {"nargs": "*", "metavar": "true|false"}
         elif name in lists:
             details |= {"action": "append"} if "nargs" in details else {"nargs": "+", "action": "extend", "type": str}
+        elif name == "stop":  # other tools take one in each flag
+            details["action"] = "extend"
         group.add_argument(flag(name), **details)
 
 

@@ -1,20 +1,26 @@
 """Generating for a batch what each of its prompts would give alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle, islice
+from secrets import randbits
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, TopPLogitsWarper
 
 from finetune.model import own_head
 from finetune.model.fast import execution
 from finetune.model.pretrained import quiet_transformers
 from finetune.notices import logger
+from finetune.runtime.randomness import derive_seed
 from finetune.schema import Tokenizer
+from finetune.settings.generation import SamplingSettings
 
 _PROBE_LENGTHS = (7, 12)
+_COLDEST = 1e-6
 
 _bears_batches: WeakKeyDictionary[PreTrainedModel, bool] = WeakKeyDictionary()
 
@@ -27,14 +33,50 @@ def end_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> list[int]:
 
 
 def generate(
-    model: PreTrainedModel, prompts: Sequence[Sequence[int]], max_new_tokens: int, ends: Sequence[int], beams: int = 1
+    model: PreTrainedModel,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    ends: Sequence[int],
+    beams: int = 1,
+    sampling: SamplingSettings | None = None,
+    stops: Sequence[Callable[[list[int]], bool]] = (),
 ) -> list[list[int]]:
-    """The new tokens for each prompt, without sampling, up to the first of `ends`. The caller sets the mode."""
+    """The new tokens for each prompt, up to the first of `ends`. The caller sets the mode.
+
+    `stops` tell for each prompt whether its new tokens are enough. Filler may follow those.
+    """
     if len(prompts) > 1 and not _may_batch(model, prompts[0], ends):
-        return [generate(model, [prompt], max_new_tokens, ends, beams)[0] for prompt in prompts]
-    output = _generate(model, prompts, max_new_tokens, ends, beams, return_dict_in_generate=False)
-    rows = output[:, 1 if model.config.is_encoder_decoder else max(map(len, prompts)) :].tolist()
+        alone = ((prompts[row : row + 1], stops[row : row + 1]) for row in range(len(prompts)))
+        return [generate(model, prompt, max_new_tokens, ends, beams, sampling, stop)[0] for prompt, stop in alone]
+    start, options = 1 if model.config.is_encoder_decoder else max(map(len, prompts)), dict[str, Any]()
+    if sampling and sampling.temperature:
+        beams, options["logits_processor"] = 1, [_Draws(sampling, prompts, model.device)]
+    if stops and beams == 1:  # a beam that has stopped may yet lose to another
+        options["stopping_criteria"] = [partial(_have_stopped, stops, start)]
+    output = _generate(model, prompts, max_new_tokens, ends, beams, return_dict_in_generate=False, **options)
+    rows = output[:, start:].tolist()
     return [row[: next((place for place, token in enumerate(row) if token in ends), len(row))] for row in rows]
+
+
+class _Draws:
+    """Under Gumbel noise, the highest score is a draw from the softmax. Each row has a generator of its own."""
+
+    def __init__(self, sampling: SamplingSettings, prompts: Sequence[Sequence[int]], device: torch.device) -> None:
+        self._temperature, self._top_p = max(sampling.temperature or 0, _COLDEST), sampling.top_p or 1
+        seeds = (randbits(63) if sampling.seed is None else derive_seed(sampling.seed, *each) for each in prompts)
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+    def __call__(self, ids: Any, scores: Any) -> Tensor:
+        scores = scores / self._temperature
+        if self._top_p < 1:
+            scores = TopPLogitsWarper(self._top_p)(ids, scores)
+        noise = torch.stack([torch.empty_like(scores[0]).exponential_(generator=each) for each in self._generators])
+        return scores - noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_()
+
+
+def _have_stopped(stops: Sequence[Callable[[list[int]], bool]], start: int, ids: Tensor, scores: object) -> Tensor:
+    found = [stop(new) for stop, new in zip(stops, ids[:, start:].tolist(), strict=True)]
+    return torch.tensor(found, device=ids.device)
 
 
 def _may_batch(model: PreTrainedModel, prompt: Sequence[int], ends: Sequence[int]) -> bool:
@@ -59,7 +101,7 @@ def _generate(
     max_new_tokens: int,
     ends: Sequence[int],
     beams: int,
-    **options: bool,
+    **options: Any,
 ) -> Any:
     has_encoder = model.config.is_encoder_decoder
     if own_head.has_router_loss(model):  # which transformers would compute for each new token, and fail

@@ -21,6 +21,7 @@ from finetune.reading.storage import Rows, in_chunks
 from finetune.run_files import RUN_DESCRIPTION, read_object
 from finetune.schema import Json, Record, Row, Scores, count_truncated
 from finetune.scoring.calibration import least_score
+from finetune.settings.generation import SamplingSettings
 from finetune.settings.options import ReadingSettings
 from finetune.tasks.codec import CalibratedCodec, Codec, without
 
@@ -38,6 +39,7 @@ class BasePredictor(ABC):
 
         A classifier's has `label` and `score`; `top_k=N` adds the N likeliest, `probabilities=True` all of them.
         `min_precision=0.95` withholds the answers that are not sure enough for that precision.
+        A model that writes texts takes `max_new_tokens`, `temperature`, `top_p`, `seed` and `stop`.
         """
         if isinstance(inputs, str | os.PathLike | Mapping):
             raise FinetuneError("predict takes a list. For one text, pass [text]; for a file, use predict_file.")
@@ -174,6 +176,7 @@ class BasePredictor(ABC):
             )
         if unknown := [name for name in options if name not in codec.options]:
             raise FinetuneError(f"This model has no use for the option {', '.join(unknown)}.")
+        SamplingSettings.among(options)  # refuses bad ones
         if options.get("min_precision") is not None:
             least_score(self._codec.saved.get("calibration"), options["min_precision"])
         if self._takes_rows_as_they_are or not inputs:

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import prometheus_client as prometheus
@@ -29,6 +29,7 @@ from finetune.version import __version__
 _PAGE = Path(__file__).with_name("page.html")
 _SECONDS_FOR_A_BODY = 30
 _LONGEST_WARNING = 500
+_MOST_STOPS = 16  # each is looked for after every token
 
 Body = TypeVar("Body", bound=BaseModel)
 Handler = Callable[[Request], Awaitable[Response]]
@@ -42,6 +43,12 @@ class Prediction(BaseModel):
     probabilities: bool | None = Field(None, description="Add every label's probability.")
     min_precision: float | None = Field(None, description="Withhold the answers that are too unsure for this.")
     max_new_tokens: int | None = Field(None, ge=1, description="The tokens in the longest generated text.")
+    temperature: float | None = Field(None, description="Above 0, each token is drawn at random.")
+    top_p: float | None = Field(None, description="Draw only among the likeliest tokens with this much probability.")
+    seed: int | None = Field(None, description="Draw the same text for the same input every time.")
+    stop: str | Annotated[list[str], Field(max_length=_MOST_STOPS)] | None = Field(
+        None, description="End each text before the first of these."
+    )
 
 
 class Embedding(BaseModel):

@@ -8,6 +8,7 @@ from finetune.model.text.long_texts import both_ends, opening
 from finetune.model.text.markers import Markers
 from finetune.notices import noticing
 from finetune.schema import Example, Record, Row
+from finetune.settings.generation import SAMPLING_OPTIONS
 from finetune.tasks.codec import Arrays, texts_of
 from finetune.tasks.shared.language.codec import Ids, LanguageCodec, even_parts, row_origin
 from finetune.tasks.shared.language.messages import messages_of, tools_of
@@ -21,7 +22,7 @@ TEMPLATE_UNUSED = (
 
 
 class CausalLMCodec(LanguageCodec):
-    options = ("max_new_tokens",)
+    options = ("max_new_tokens", *SAMPLING_OPTIONS)
     usual_new_tokens = 256
     row_keys = "a 'text', a 'prompt' and a 'completion', 'messages'"
 

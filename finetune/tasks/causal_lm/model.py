@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from finetune.errors import FinetuneError
-from finetune.model.generation import generate
 from finetune.model.sequential import Model
 from finetune.notices import logger
 from finetune.reading.storage import Rows
@@ -88,8 +87,7 @@ class CausalLMTask(LanguageTask):
         return Rules(head_lr=None, batch_size=8, wanted_steps=1000, fewest_epochs=2, most_epochs=4)
 
     def write(self, examples: Sequence[Row], **options: int) -> Arrays:
-        prompts, length = [example["input_ids"] for example in examples], self.codec.new_tokens(options)
-        return generate(self.model.upstream.transformer, prompts, length, self.codec.ends_of(examples))
+        return self.generate(examples, self.codec.ends_of(examples), options)
 
     def sampler(self, dev_data: Any) -> Callable[[], list[dict[str, str]]] | None:
         if not (isinstance(dev_data, list | tuple) or hasattr(dev_data, "select")):  # a stream is not read twice

@@ -10,6 +10,7 @@ from evaluators.generation import GenerationEvaluator
 from finetune.model.text.long_texts import in_batches, opening, tokenizer_lock, whole_ids
 from finetune.model.text.markers import Markers
 from finetune.schema import Example, Pairs, Record, Row, Scored, Shown
+from finetune.settings.generation import SAMPLING_OPTIONS
 from finetune.tasks.codec import Arrays, about
 from finetune.tasks.shared.language.codec import Ids, LanguageCodec
 from finetune.tasks.shared.mistakes import MOST_SAMPLES, shown
@@ -33,7 +34,7 @@ class TextsOrLoss(GenerationEvaluator):
 
 
 class Seq2SeqCodec(LanguageCodec):
-    options = ("max_new_tokens",)
+    options = ("max_new_tokens", *SAMPLING_OPTIONS)
     usual_new_tokens = 128
     row_keys = "a 'source' and a 'target'"
 

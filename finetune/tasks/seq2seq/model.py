@@ -7,7 +7,6 @@ from evaluators.generation import GenerationEvaluator
 from finetune.data.batching import MicroBatch
 from finetune.data.inference import Decode, Output
 from finetune.errors import FinetuneError
-from finetune.model.generation import generate
 from finetune.model.sequential import Model
 from finetune.reading.storage import Rows
 from finetune.schema import Pairs, Row, Rules
@@ -81,10 +80,11 @@ class Seq2SeqTask(LanguageTask):
         return self.codec.pairs(self.write(examples), (), examples)
 
     def write(self, examples: Sequence[Row], **options: int) -> Arrays:
+        if options.get("temperature"):  # equal sources each get a draw
+            return self.generate(examples, self.codec.ends, options)
         sources = [tuple(example["input_ids"]) for example in examples]
-        distinct, transformer = list(dict.fromkeys(sources)), self.model.upstream.transformer
-        length, beams = self.codec.new_tokens(options), self.model.metadata.get("beams", 1)
-        written = dict(zip(distinct, generate(transformer, distinct, length, self.codec.ends, beams), strict=True))
+        distinct, beams = dict(zip(sources, examples, strict=True)), self.model.metadata.get("beams", 1)
+        written = dict(zip(distinct, self.generate([*distinct.values()], self.codec.ends, options, beams), strict=True))
         return [written[source] for source in sources]
 
 

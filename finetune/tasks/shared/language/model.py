@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,7 +15,8 @@ from finetune.model.generation import end_tokens
 from finetune.model.loading import load_language_model
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream, pretrained_location
-from finetune.schema import HeadConfig, Record, Row, Rules, Tokenizer
+from finetune.schema import HeadConfig, Json, Record, Row, Rules, Tokenizer
+from finetune.settings.generation import SamplingSettings
 from finetune.settings.options import RunSettings
 from finetune.tasks.codec import Arrays
 from finetune.tasks.export import Loaded, Outputs, WholeExport
@@ -76,7 +77,21 @@ class LanguageTask(FileTask):
     def predict(self, batch: MicroBatch, batcher: Batcher, **options: int) -> list[Record]:
         if not (examples := own_examples(batch)):
             return TaskModel(self.model).predict(batch, batcher)
-        return self.codec.decode(self.write(examples, **options), examples, **options)
+        records = self.codec.decode(self.write(examples, **options), examples, **options)
+        sampling = SamplingSettings.among(options)
+        return [{"text": sampling.cut(each["text"])} for each in records] if sampling.stop else records
+
+    def generate(self, examples: Sequence[Row], ends: Sequence[int], options: Json, beams: int = 1) -> Arrays:
+        """For a `write` that generates texts."""
+        sampling, codec = SamplingSettings.among(options), self.codec
+
+        def has_stop(example: Row, ids: list[int]) -> bool:
+            text = codec.decode([ids], [example])[0]["text"]
+            return sampling.cut(text) != text
+
+        stops = [partial(has_stop, example) for example in examples if sampling.stop]
+        transformer, prompts = self.model.upstream.transformer, [example["input_ids"] for example in examples]
+        return generation.generate(transformer, prompts, codec.new_tokens(options), ends, beams, sampling, stops)
 
     @abstractmethod
     def write(self, examples: Sequence[Row], **options: int) -> Arrays:
