@@ -134,7 +134,7 @@ def test_a_saved_model_is_never_scored_against_another_start(tmp_path):
     with pytest.raises(FinetuneError, match="now computes something else"):
         finetune.load(run).evaluate(rows)
     shutil.rmtree(options["model"])
-    with pytest.raises(FinetuneError, match="cannot be read. Put it back"):
+    with pytest.raises(FinetuneError, match="which cannot be read"):
         finetune.load(run).evaluate(rows)
     assert finetune.load(run).predict(["the cat"]) == finetune.load(tmp_path / "out").predict(["the cat"])
 
