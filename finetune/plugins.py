@@ -32,6 +32,7 @@ BUILT_IN_TASKS = {
 """Each one's package, and the start of its classes' names. `finetune.tasks.spec` says what a package holds."""
 
 _GIVEN = "<object>"
+_ONCE_FREE = ("preference",)
 
 _registered: dict[Kind, dict[str, object]] = {"evaluator": {}, "head": {}, "task": {}}
 _modules_in_files: dict[str, type] = {}
@@ -110,6 +111,11 @@ def checked_task(name: str) -> str:
     if ":" not in name and name not in available("task"):
         raise _unknown("task", name, BUILT_IN_TASKS)
     return name
+
+
+def means_built_in(task: str) -> bool:
+    """A plugin that had a name before it was built in keeps it."""
+    return task in BUILT_IN_TASKS and not (task in _ONCE_FREE and task in available("task"))
 
 
 def module_class(name: str) -> type | None:

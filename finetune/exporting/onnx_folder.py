@@ -58,7 +58,7 @@ def check_exportable(task: TaskModel) -> None:
             if upstream.transformer.can_generate()
             else "it has transformers' own head"
         )
-    elif model.metadata.get("task", task.name) not in BUILT_IN:
+    elif model.metadata.get("task", task.name) not in BUILT_IN or model.metadata.get("task_is_plugin"):
         reason = "its task is a plugin, whose code would be missing"
     elif not upstream.tokenizer.is_fast:
         reason = "its tokenizer has no tokenizer.json"

@@ -19,7 +19,7 @@ _READ = frozenset(
 def description_of(task: str, codec: Codec) -> Json:
     """`input` is an example of one."""
     is_pair = len(codec.saved.get("columns", {}).get("text", ())) == 2 or task == "similarity"
-    fields = _FIELDS.get(task, ["text", "text_pair"] if is_pair and task in BUILT_IN else [])
+    fields = _FIELDS.get(task, ["text", "text_pair"] if is_pair and _is_built_in(task, codec) else [])
     return {
         "task": task or None,
         "labels": codec.head.get("labels", codec.head.get("tags")),
@@ -32,7 +32,7 @@ def description_of(task: str, codec: Codec) -> Json:
 
 def plain_inputs(predictor: BasePredictor, form: object, inputs: list) -> list:
     """Rows without what a built-in task does not read. Token ids and the like could spoil a shared batch."""
-    if task_name_of(predictor) not in BUILT_IN:
+    if not _is_built_in(task_name_of(predictor), codec_of(predictor)):
         return inputs
     reads_one_text = len(codec_of(predictor).saved.get("columns", {}).get("text", ())) == 1 and form == "..."
     rows = [{key: row[key] for key in _READ & row.keys()} if isinstance(row, dict) else row for row in inputs]
@@ -41,3 +41,7 @@ def plain_inputs(predictor: BasePredictor, form: object, inputs: list) -> list:
         if is_unread or not isinstance(row, str | list | dict):
             raise Refused(422, f"Input {place} is not of this model's form, which is {json.dumps(form)}.")
     return rows
+
+
+def _is_built_in(task: str, codec: Codec) -> bool:
+    return task in BUILT_IN and not codec.saved.get("task_is_plugin")

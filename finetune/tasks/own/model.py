@@ -55,7 +55,7 @@ def own_spec(name: str) -> TaskSpec:
     if given.reads not in _READS:
         raise FinetuneError(f"The task {name} reads {given.reads!r}. Set reads to one of: {', '.join(_READS)}.")
     name = str(plugins.name_for("task", given)) if ":" in name else name
-    if name in BUILT_IN:
+    if plugins.means_built_in(name):
         raise FinetuneError(f"{name} is the name of a built-in task. Give {given.__name__} another name.")
     spec = TaskSpec(name, "")
     spec.reader = TableReader() if given.reads == "table" else BUILT_IN[given.reads].reader
