@@ -182,7 +182,7 @@ def _notes(kind: Export, as_adapter: bool) -> list[str]:
         )
     if "calibration" in kind.model.metadata:
         notes.append("Its probabilities are calibrated. To withhold unsure answers, open it with `finetune.load`.")
-    if kind.model.metadata.get("task", "") not in ("", *BUILT_IN):
+    if kind.model.metadata.get("task", "") not in ("", *BUILT_IN) or kind.model.metadata.get("task_is_plugin"):
         notes.append("The task was a plugin. The export gives its head's outputs, without its encoding and decoding.")
     if as_adapter and kind.network.head:
         notes.append("Load it as shown. Given only the folder, a pipeline or an Auto class does not rebuild the head.")

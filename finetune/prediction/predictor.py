@@ -95,7 +95,7 @@ class Predictor(BasePredictor):
     def _reader(self) -> Reader:
         if not isinstance(self._task, FileTask):
             raise FinetuneError("This model has a head of its own, so no way to read a file is known. Pass rows.")
-        return spec_named(self._task.name).reader
+        return spec_named(self._task.name, self.model.metadata.get("task_is_plugin", False)).reader
 
     def _collate(self, examples: list) -> MicroBatch:
         """A user's collator gets labels only if it fails without them: the rows' own, or else stand-ins."""

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection
 from typing import Any, cast
 
+from finetune import plugins
 from finetune.errors import FinetuneError
 from finetune.notices import Notices, logger, recording
 from finetune.reading.checks import read_training_data, warn_of_doubts
@@ -44,7 +45,7 @@ def inspect(data: object, *, dev: object = None, test: object = None, **options:
 
 
 def _report(data: Input, others: list[tuple[object, str]], settings: RunSettings) -> Json:
-    if settings.model is None and settings.task in (None, *BUILT_IN):
+    if settings.model is None and (settings.task is None or plugins.means_built_in(settings.task)):
         spec = BUILT_IN[settings.task or recognised_task(Sample(data))]
         if settings.part(TaskSettings) != TaskSettings().part(TaskSettings):  # only the task's model knows its options
             from finetune.tasks.choosing import choose_task

@@ -20,10 +20,9 @@ from finetune.tasks.spec import BUILT_IN, TaskSpec, recognised_task
 def task_of(model: Model) -> TaskModel:
     """The task that the model stands for; for a user's own head, one that passes its outputs on."""
     name = model.metadata.get("task", "")
-    if name in BUILT_IN and not BUILT_IN[name].task.fits(model):  # a script has put in a head of its own
-        return TaskModel(model)
-    if name in BUILT_IN or not model.metadata.get("task_is_plugin"):
-        return built_in_task_of(model)
+    if not model.metadata.get("task_is_plugin"):
+        has_other_head = name in BUILT_IN and not BUILT_IN[name].task.fits(model)  # which a script has put in
+        return TaskModel(model) if has_other_head else built_in_task_of(model)
     if name not in plugins.available("task"):
         raise FinetuneError(
             f"This model is for the task {name}, a plugin that is not here. Install it, register it, "
@@ -42,21 +41,22 @@ def built_in_task_of(model: Model) -> TaskModel:
     return max(fitting, key=lambda task: len(task.head_class.__mro__), default=TaskModel)(model)
 
 
-def spec_named(name: str) -> TaskSpec:
-    return BUILT_IN.get(name) or own_spec(name)
+def spec_named(name: str, is_plugin: bool = False) -> TaskSpec:
+    return own_spec(name) if is_plugin or name not in BUILT_IN else BUILT_IN[name]
 
 
 def choose_task(settings: RunSettings, data: Input) -> TaskSpec:
     """The task that was asked for, or else the one that the training file points to."""
     architecture = cache(lambda: architecture_of(pretrained_location(str(settings.model), verify=False)))
-    spec = spec_named(settings.task or recognised_task(Sample(data, architecture)))
+    is_plugin = settings.task is not None and not plugins.means_built_in(settings.task)
+    spec = spec_named(settings.task or recognised_task(Sample(data, architecture)), is_plugin)
     for name, default in TaskSettings().part(TaskSettings).items():
         is_given = getattr(settings, name) != default and (name, getattr(settings, name)) != ("label_smoothing", 0)
         # --stock-head is a promise about the export, which is checked for all tasks alike.
         if is_given and name not in (*spec.task.options, "stock_head"):
             raise FinetuneError(f"{flag(name)} does not apply to the task {spec.name}. Leave it out, or check --task.")
     if settings.stock_head:
-        if spec.name not in BUILT_IN:
+        if is_plugin:
             raise FinetuneError(
                 f"--stock-head does not apply to the task {spec.name}, which has its own. Leave it out."
             )
