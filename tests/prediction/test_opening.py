@@ -255,6 +255,8 @@ def test_an_export_is_its_run(task, tmp_path):
     options |= {"tagging": {"window_overlap": 5}, "classification": {"windows": True, "max_length": 8}}.get(task, {})
     run = finetune.train(output=tmp_path / "run", **options).output
     ours, exported = finetune.load(run), finetune.load(finetune.export(run, tmp_path / "out"))
+    if task == "preference":  # an export does not name the folder of its starting model
+        exported.model.metadata["reference"]["name"] = options["model"]
     assert exported.model.metadata == ours.model.metadata
     assert_same(exported.predict_file(options["train"]), ours.predict_file(options["train"]))
     assert_same(exported.evaluate(options["train"]), ours.evaluate(options["train"]))

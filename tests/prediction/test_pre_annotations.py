@@ -112,7 +112,7 @@ def test_saved_predictions_have_their_rows(task, tmp_path):
     rows = {row["origin"]: row for row in reversed(data.training.rows)}
     for line in map(json.loads, (tmp_path / "saved").read_text(encoding="utf-8").splitlines()):
         row = rows[line["place"]]
-        key = next(key for key in ("text", "texts", "words", "source", "context", "question", "query") if key in row)
+        key = next(filter(row.get, ("text", "texts", "words", "source", "context", "question", "query", "chosen")))
         assert line[key] == row[key] and {"prediction", "reference"} < line.keys()
-        has_confidence = task not in ("regression", "ranking", "similarity", "seq2seq")
+        has_confidence = task not in ("regression", "ranking", "similarity", "seq2seq", "preference")
         assert 0 <= line["confidence"] <= 1 if has_confidence else "confidence" not in line

@@ -272,7 +272,8 @@ def test_the_commands_take_preference_pairs_of_messages(tmp_path):
     decoder("llama", tokenizer, vocab_size=len(tokenizer)).upstream.transformer.save_pretrained(model)
     tokenizer.save_pretrained(model)
     pairs = write_lines(tmp_path / "pairs.jsonl", [{"prompt": CHAT[:4], "chosen": CHAT[4:], "rejected": CHAT[2:3]}])
-    finetune.train(model=model, train=pairs, dev=pairs, output=tmp_path / "run", epochs=40, lr=0.03, eval_steps=40)
+    options = {"task": "causal-lm", "epochs": 40, "lr": 0.03, "eval_steps": 40}
+    finetune.train(model=model, train=pairs, dev=pairs, output=tmp_path / "run", **options)
     assert "Only the chosen answers" in (tmp_path / "run/log.out").read_text()
     predictor = finetune.load(tmp_path / "run")
     weighted = write_lines(tmp_path / "chats.jsonl", [{"messages": [*CHAT[:2], CHAT[2] | {"weight": 0}, *CHAT[3:]]}])

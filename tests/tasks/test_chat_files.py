@@ -286,8 +286,7 @@ CHAT_PAIRS = {
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
 def test_of_a_preference_pair_the_chosen_answer_is_learnt(name, kind, write):
     path = write([(TEXT_PAIRS | CHAT_PAIRS)[name](asked(item)) for item in ITEMS], kind)
-    report = finetune.inspect(path)
-    assert report["task"] == "causal-lm" and "holds preference pairs. Only the chosen" in str(report["warnings"])
+    assert "holds preference pairs. Only the chosen" in str(finetune.inspect(path, task="causal-lm")["warnings"])
     known = reading.read("causal-lm", path)[1]
     prompts = reading.inputs("causal-lm", path, known)
     if name in TEXT_PAIRS:
@@ -301,6 +300,16 @@ def test_of_a_preference_pair_the_chosen_answer_is_learnt(name, kind, write):
     assert reading.inputs("seq2seq", path, known) == [{"source": asked(item)} for item in ITEMS]
     with pytest.raises(FinetuneError, match=r"holds preference pairs\. Use --task causal-lm"):
         learnt(path, "masked-lm")
+
+
+@pytest.mark.parametrize("name", TEXT_PAIRS | CHAT_PAIRS)
+def test_preference_pairs_choose_their_task_and_are_read_whole(name, write):
+    path = write([(TEXT_PAIRS | CHAT_PAIRS)[name](asked(item)) for item in ITEMS], "csv")
+    report, wanted = finetune.inspect(path), [asked("kettle"), GOOD, "Yesterday, maybe." if name == "implicit" else BAD]
+    if name in CHAT_PAIRS:
+        wanted = [[say(role, text)] for role, text in zip(("user", "assistant", "assistant"), wanted, strict=True)]
+    assert report["task"] == "preference"
+    assert [report["first_rows"][0][key] for key in ("prompt", "chosen", "rejected")] == wanted
 
 
 def test_a_transcript_is_parted_at_its_last_answer(write):
@@ -333,7 +342,7 @@ def test_options_keep_their_meaning_on_preference_pairs(write):
     path = write([{"a": asked(item), "b": f"the {item} is new", "chosen": GOOD, "rejected": BAD} for item in ITEMS])
     with pytest.raises(FinetuneError, match="Give --text-column its name and --label-column chosen"):
         finetune.inspect(path)
-    report = finetune.inspect(path, text_column="a", label_column="chosen")
+    report = finetune.inspect(path, task="causal-lm", text_column="a", label_column="chosen")
     assert report["first_rows"][0]["completion"] == GOOD and "preference pairs" in str(report["warnings"])
     assert learnt(path, text_column="a")[0] == {"text": asked("kettle")}
 

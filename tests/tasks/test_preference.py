@@ -12,12 +12,17 @@ import torch
 import transformers
 from decoders import CHAT, byte_level, decoder, targets, template, write_lines
 from every_task import sample, steps
+from fastapi.testclient import TestClient
 from task_samples.preference import pairs
 from torch.nn import functional
 
 import finetune
+import heads
+from finetune import plugins
 from finetune.errors import FinetuneError
 from finetune.model.fast import token_scores
+from finetune.serving.app import make_app
+from finetune.settings.serving import ServingSettings
 from finetune.tasks.choosing import task_of
 from finetune.tasks.preference import reference
 from finetune.tracking.metrics_file import MetricsFile
@@ -171,6 +176,30 @@ def test_a_paused_run_of_chosen_answers_goes_on_as_that(tmp_path):
     with pytest.raises(finetune.Paused):
         finetune.train(until="2001-01-01", **options | {"task": "causal-lm"})
     assert "perplexity" in finetune.train(resume=True, **options | {"task": None}).scores
+
+
+def test_a_plugin_of_this_name_keeps_working(tmp_path, monkeypatch):
+    class Preference(finetune.Task):
+        reads, output_per_text = "table", True
+
+        @classmethod
+        def make_head(cls, hidden_size, rows):
+            return heads.MultipleChoiceHead(hidden_size)
+
+        def encode(self, row):
+            return {"texts": [(row["prompt"], row["chosen"]), (row["prompt"], row["rejected"])], "label": 0}
+
+        def decode(self, output):
+            return {"margin": float(output[0] - output[1])}
+
+    monkeypatch.setitem(plugins._registered, "task", {})
+    options = {"model": tiny.save_pretrained(tmp_path / "bert"), "train": pairs(4), "max_steps": 1, "dev_fraction": 0}
+    model = finetune.load(finetune.train(output=tmp_path / "run", task=Preference, **options).output)
+    with TestClient(make_app(model, "run", ServingSettings(), None)) as client:
+        assert client.post("/predict", json={"inputs": pairs(1)}).json() == model.predict_file(pairs(1))
+    plugins._registered["task"].clear()
+    with pytest.raises(FinetuneError, match="a plugin that is not here"):
+        finetune.load(tmp_path / "run")
 
 
 def codec_for(max_length=None):

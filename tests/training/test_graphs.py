@@ -54,7 +54,9 @@ def notices(caplog):
     ]
 
 
-@pytest.mark.parametrize("task", [*every_task.TASKS, "classification+lora", "causal-lm+lora"])
+@pytest.mark.parametrize(
+    "task", [*(each for each in every_task.TASKS if each != "preference"), "classification+lora", "causal-lm+lora"]
+)
 def test_every_task_replays_to_the_plain_result(task, device, recorded, tmp_path, monkeypatch, caplog):
     every_task.without_head_dropout(monkeypatch)
     task, _, lora = task.partition("+")

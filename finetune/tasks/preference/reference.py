@@ -60,12 +60,9 @@ class Reference:
             self._kept.expected.append(data)
 
     def note_origin(self) -> None:
-        upstream = self._model.upstream
-        name = upstream.transformer.name_or_path
-        found = {"name": str(Path(name).absolute()) if name and Path(name).exists() else name}
-        if all(".lora_" in name for name, weight in upstream.named_parameters() if weight.requires_grad):
-            found["base"] = self._base
-        self._model.metadata.setdefault("reference", found)
+        name = self._model.upstream.transformer.name_or_path
+        name = str(Path(name).absolute()) if name and Path(name).exists() else name
+        self._model.metadata.setdefault("reference", {"name": name, "base": self._base})
 
     def settle(self, is_start: bool, runtime: Runtime, should_stop: Callable[[], bool]) -> bool:
         """False if it was cut short. What has been scored by then is kept."""
@@ -99,7 +96,10 @@ class Reference:
 
     @property
     def _base(self) -> str | None:
-        return digest([adapter.origin.checksums]) if (adapter := adapter_of(self._model.upstream)) else None
+        """What the model is with its adapter off, if it trains nothing else."""
+        adapter = adapter_of(self._model.upstream)
+        trained = (name for name, weight in self._model.named_parameters() if weight.requires_grad)
+        return digest([adapter.origin.checksums]) if adapter and all(".lora_" in name for name in trained) else None
 
     def _scores_for(self, own: Tensor, batch: MicroBatch) -> Tensor:
         if self._kept.is_unchanged or "probe" not in self._described:  # another batch would round otherwise
@@ -107,7 +107,7 @@ class Reference:
         keys = [_key(each) for each in batch.examples or ()]
         if all(key in self._kept.scores for key in keys):
             return to_device(torch.tensor([self._kept.scores[key] for key in keys]), own.device)
-        is_base = self._base is not None and self._base == self._described.get("base")
+        is_base = (base := self._base) is not None and base == self._described["base"]
         model = self._model if is_base else self._starting_model(own.device)
         with _adapter_off(model) if is_base else nullcontext():
             return own.new_tensor(_scores(model, batch.examples or []))
