@@ -210,7 +210,8 @@ def codec_for(max_length=None):
 
 def test_only_the_answers_after_the_shared_start_are_scored(tmp_path):
     after = {"chosen": CHAT[4:], "rejected": say("sky", "again", "red", first="assistant")}
-    path = write_lines(tmp_path / "a.jsonl", [{key: CHAT[:4] + rest for key, rest in after.items()}])
+    starts = {"chosen": CHAT[:4], "rejected": [each | {"id": 7} for each in CHAT[:4]]}
+    path = write_lines(tmp_path / "a.jsonl", [{key: starts[key] + rest for key, rest in after.items()}])
     codec, rows = codec_for(), reading.read("preference", path)[0]
     assert rows == [{"prompt": CHAT[:4], **after, "tools": None, "origin": f"{path}, line 1"}]
     (example,) = codec.encode(rows)
@@ -228,12 +229,17 @@ def test_both_answers_keep_the_same_prompt_and_a_pair_that_the_cut_makes_equal_i
     assert "two answers with the same tokens" in caplog.text
 
 
+def test_an_answer_that_only_begins_like_its_prompt_stays_whole():
+    row = {"prompt": "No", "chosen": "Nor is it.", "rejected": "Not a chance."}
+    assert finetune.inspect([row])["first_rows"][0].items() >= row.items()
+
+
 def test_pairs_that_teach_nothing_are_counted(tmp_path):
     good = {"chosen": say("a lamp?", "yes"), "rejected": say("a lamp?", "no")}
     bad = [good | {"rejected": each} for each in (good["chosen"], say("a desk?", "no"), say("a lamp?"), None)]
     report = finetune.inspect(write_lines(tmp_path / "a.jsonl", [good, *bad]))
     assert (report["task"], report["rows"]) == ("preference", 1)
-    for told in ("1 row whose two answers are the same", "1 row whose two dialogues differ", "2 rows with an empty"):
+    for told in ("1 row whose two answers are the same", "1 row whose two dialogues differ", "2 rows with no prompt"):
         assert told in json.dumps(report["warnings"])
 
 
@@ -242,6 +248,7 @@ def test_pairs_that_teach_nothing_are_counted(tmp_path):
     [
         ({"train": [{"prompt": "the cat", "completion": "so red"}]}, "not read as preference pairs"),
         ({"train": [{"prompt": "a", "chosen": "so red", "rejected": ["not", "one"]}]}, "'rejected' holds 2 answers"),
+        ({"train": [{"chosen": [{"role": "user"}], "rejected": say("a", "b")}]}, "row 1: message 1 needs a text"),
         ({"task": "causal-lm", "preference_beta": 0.2}, "--preference-beta does not apply"),
         ({"evaluator": "perplexity"}, "takes the pairs' margins"),
         ({"model": "bert"}, "preference is for decoder models"),

@@ -19,8 +19,8 @@ Messages = Sequence[Json]
 TOOL_CALLS = "tool calls"
 CONTEXT_ONLY = "context_only"  # the key that marks an answer which is read and not learnt
 
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_REASONING_KINDS = [f"the thoughts under {key!r}" for key in _REASONING]
+REASONING = ("reasoning_content", "reasoning", "thinking")
+_REASONING_KINDS = [f"the thoughts under {key!r}" for key in REASONING]
 _ANSWER = {"role": "assistant", "content": "a"}
 _REMEMBERED = 1000
 _STAND_IN = "\ue000answer\ue000"  # private-use characters, which no template writes
@@ -160,7 +160,7 @@ class _Probe:
 
     def _message(self, message: Json, place: int) -> Json:
         role, made = message["role"], {**message, "content": ""}
-        kinds = {"content": f"the texts of {role!r} messages"} | dict(zip(_REASONING, _REASONING_KINDS, strict=True))
+        kinds = {"content": f"the texts of {role!r} messages"} | dict(zip(REASONING, _REASONING_KINDS, strict=True))
         for key, kind in kinds.items():
             if isinstance(message.get(key), str) and message[key].strip():
                 made[key] = self._mark(place, kind)

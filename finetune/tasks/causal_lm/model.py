@@ -1,7 +1,7 @@
 """A decoder with its own output layer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from finetune.errors import FinetuneError
 from finetune.model.sequential import Model
@@ -62,7 +62,7 @@ class CausalLMExport(GeneratorExport):
 class CausalLMTask(LanguageTask):
     name = "causal-lm"
     codec_class, export_class = CausalLMCodec, CausalLMExport
-    options = ("max_new_tokens", "chat_template")
+    options: ClassVar[tuple[str, ...]] = ("max_new_tokens", "chat_template")
     codec: CausalLMCodec
 
     @classmethod

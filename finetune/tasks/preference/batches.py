@@ -2,6 +2,7 @@
 
 import dataclasses
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -9,15 +10,16 @@ from torch import Tensor
 from finetune.data.batching import Batcher, MicroBatch
 from finetune.model.collation import to_device
 from finetune.model.fast.token_scores import TOKEN_SCORES
+from finetune.model.sequential import Model
 from finetune.notices import logger
 from finetune.schema import has_several_inputs
 from heads.labels import IGNORED_LABEL
 
+_known_to_run_whole: WeakSet[Model] = WeakSet()
+
 
 class PairBatcher(Batcher):
     """A pair is one target. Prompts to write for are batched as ever."""
-
-    _has_told = False
 
     def collate(self, examples: list[Any]) -> MicroBatch:
         if not has_several_inputs(examples[0]):
@@ -29,8 +31,8 @@ class PairBatcher(Batcher):
         """The model's output is then what `answer_scores` takes."""
         if (split := super().prepared(batch, loss_only=True)) is not batch:
             return dataclasses.replace(split, features=split.features | {TOKEN_SCORES: True})
-        if not self._has_told:
-            self._has_told = True
+        if self._model not in _known_to_run_whole:
+            _known_to_run_whole.add(self._model)
             logger.info(
                 "The model runs whole, so the answers are scored from its full logits, which takes more memory."
             )

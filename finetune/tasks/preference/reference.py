@@ -149,7 +149,8 @@ class Reference:
             model = Model(Upstream(load_language_model(name, "causal-lm"), self._model.upstream.tokenizer))
         except FinetuneError as error:
             raise FinetuneError(f"{fault}, {name}, which cannot be read. Put it back there.") from error
-        if not np.allclose(_probe(model.to(device)), self._described["probe"], rtol=_PROBE_TOLERANCE, atol=0):
+        model.to(device).upstream.choose_path()
+        if not np.allclose(_probe(model), self._described["probe"], rtol=_PROBE_TOLERANCE, atol=0):
             raise FinetuneError(f"{fault}, but {name} now computes something else. Bring back that model as it was.")
         self._loaded = model
         return model

@@ -141,7 +141,8 @@ def _prompt_of_pair(table: Table, chosen: str, rejected: str) -> tuple[str, ...]
         return named
     prose = [name for name in others if table.profiles[name].like_prose and canonical(name) != "system"]
     if holds_chats(table, chosen):
-        if _role(table, chosen, 0) not in ("assistant", None):
+        role = _role(table, chosen, 0)
+        if role != "assistant" and (role or not (chats or prose)):  # a damaged chat is reported with its row
             return ()
     elif not chats:
         starts = [shared_prompt(str(row[chosen] or ""), str(row[rejected] or "")) for row in table.head]

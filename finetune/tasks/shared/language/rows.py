@@ -1,9 +1,10 @@
 """A table's rows as texts, as sources with their targets, or as chats."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from finetune.model.text.chats import CONTEXT_ONLY, learnt_places
+from finetune.model.text.chats import CONTEXT_ONLY, REASONING, learnt_places
 from finetune.reading.column_names import canonical
 from finetune.reading.columns import LeftOut, RowReader, cell_text, usable_rows
 from finetune.reading.earlier import is_earlier
@@ -15,12 +16,13 @@ from finetune.tasks.shared.language.messages import NotText, is_chat, messages_o
 from finetune.tasks.shared.language.preferences import shared_prompt
 
 _MEDIA = ("image", "audio", "video")
-_ALL_EMPTY = "every row has an empty text. Choose other columns with --text-column and --label-column."
+_WORD = re.compile(r"\w\w", re.ASCII)
 
 
 def language_rows(table: Table, columns: TextColumns, group: str | None, labelled: bool) -> Iterator[Row]:
     """Those with nothing that may be learnt are left out and counted, unless they are only to be predicted."""
-    return usable_rows(table, _reader(table, columns, labelled), group, labelled, "with an empty text", _ALL_EMPTY)
+    refusal = "every row has an empty text. Choose other columns with --text-column and --label-column."
+    return usable_rows(table, _reader(table, columns, labelled), group, labelled, "with an empty text", refusal)
 
 
 def pair_rows(table: Table, columns: TextColumns, group: str | None) -> Iterator[Row]:
@@ -36,11 +38,12 @@ def pair_rows(table: Table, columns: TextColumns, group: str | None) -> Iterator
             row = _pair_of_chats(chosen["messages"], rejected["messages"]) | {"tools": chosen["tools"]}
         else:
             return {}, False
-        if row["chosen"] and row["chosen"] == row["rejected"]:
+        if row["chosen"] and _gist(row["chosen"]) == _gist(row["rejected"]):
             raise LeftOut("whose two answers are the same")
         return row, all(str(row[key]).strip() for key in ("prompt", "chosen", "rejected"))
 
-    return usable_rows(table, read, group, True, "with an empty text", _ALL_EMPTY)
+    refusal = "no row has a prompt and two answers. Fill them in; a whole dialogue starts with a user's message."
+    return usable_rows(table, read, group, True, "with no prompt or an empty answer", refusal)
 
 
 def _pair_of_texts(cells: Cells, columns: TextColumns) -> Row:
@@ -51,17 +54,26 @@ def _pair_of_texts(cells: Cells, columns: TextColumns) -> Row:
             raise ValueError(f"{name!r} holds {len(given)} answers. Give each pair a row of its own")
         answers.append(cell_text({name: next(iter(given), None)}, name).lstrip(" "))
     prompt = _source(cells, columns) if columns.source else shared_prompt(*answers)
-    if all(each.startswith(prompt) for each in answers):  # and so both are whole texts
+    splits_a_word = any(_WORD.fullmatch(each[len(prompt) - 1 : len(prompt) + 1]) for each in answers)
+    if all(each.startswith(prompt) for each in answers) and not splits_a_word:  # and so both are whole texts
         answers = [each.removeprefix(prompt).removeprefix(" ") for each in answers]
     return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
 
 
 def _pair_of_chats(chosen: list[Json], rejected: list[Json]) -> Row:
-    shared = min(learnt_places(chosen)[0], learnt_places(rejected)[0])
-    if chosen[:shared] != rejected[:shared] or not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
+    both = zip(_gist(chosen[:-1]), _gist(rejected[:-1]), strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], both)))
+    if not shared or not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
         raise LeftOut("whose two dialogues differ before an answer, or have none after their shared start")
     prompt = [{key: value for key, value in each.items() if key != CONTEXT_ONLY} for each in chosen[:shared]]
     return {"prompt": prompt, "chosen": chosen[shared:], "rejected": rejected[shared:]}
+
+
+def _gist(said: str | list[Json]) -> Sequence[object]:
+    """Without outer white space, or the ids and times that a tool gives each message."""
+    if isinstance(said, str):
+        return said.strip()
+    return [(each["role"], each["content"].strip(), *map(each.get, ("tool_calls", *REASONING))) for each in said]
 
 
 def _reader(table: Table, columns: TextColumns, labelled: bool) -> RowReader:
