@@ -165,7 +165,7 @@ def test_the_same_chats_give_the_same_rows_in_every_layout_and_format(layout, se
     ]
     for data in [*files, frame, datasets.Dataset.from_list(rows), rows]:
         assert learnt(data) == expected, data
-        assert finetune.inspect(data)["task"] == "causal-lm", data
+        assert finetune.inspect(data)["task"] == ("preference" if "_pair" in layout.__name__ else "causal-lm"), data
 
 
 @pytest.mark.skipif(not hasattr(datasets, "Json"), reason="datasets 4 has no such feature")

@@ -248,7 +248,7 @@ def test_pairs_that_teach_nothing_are_counted(tmp_path):
     [
         ({"train": [{"prompt": "the cat", "completion": "so red"}]}, "not read as preference pairs"),
         ({"train": [{"prompt": "a", "chosen": "so red", "rejected": ["not", "one"]}]}, "'rejected' holds 2 answers"),
-        ({"train": [{"chosen": [{"role": "user"}], "rejected": say("a", "b")}]}, "row 1: message 1 needs a text"),
+        ({"train": [{"chosen": [{"role": "user"}], "rejected": say("a", "b")}]}, "line 1: message 1 needs a text"),
         ({"task": "causal-lm", "preference_beta": 0.2}, "--preference-beta does not apply"),
         ({"evaluator": "perplexity"}, "takes the pairs' margins"),
         ({"model": "bert"}, "preference is for decoder models"),
