@@ -18,6 +18,7 @@ from finetune.model.collation import collate_padded, to_device
 from finetune.model.fast import execution
 from finetune.model.fast.chunked_loss import capped, chunked_cross_entropy
 from finetune.model.fast.swaps import has_hooks
+from finetune.model.fast.token_scores import TOKEN_SCORES, token_scores
 from heads.labels import IGNORED_LABEL
 from heads.layout import Features, Layout, find_labels, padded_view
 
@@ -74,6 +75,9 @@ class SplitHead:
     def run(self, features: Features) -> Features:
         model = self._model
         if self._task is not None:
+            if TOKEN_SCORES in features:
+                scores = token_scores(*self._states_of_targets(features), features["target_ids"], self.logit_cap)
+                return {"loss": None, "logits": scores}
             return {"loss": self._loss(features, with_router=model.training), "logits": None}
         states = features["layout"].pad(self._body_states(features))
         pooler = getattr(model.base_model, "pooler", None)

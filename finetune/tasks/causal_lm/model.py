@@ -1,10 +1,9 @@
 """A decoder with its own output layer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from finetune.errors import FinetuneError
-from finetune.model.generation import generate
 from finetune.model.sequential import Model
 from finetune.notices import logger
 from finetune.reading.storage import Rows
@@ -63,7 +62,7 @@ class CausalLMExport(GeneratorExport):
 class CausalLMTask(LanguageTask):
     name = "causal-lm"
     codec_class, export_class = CausalLMCodec, CausalLMExport
-    options = ("max_new_tokens", "chat_template", "router_loss")
+    options: ClassVar[tuple[str, ...]] = ("max_new_tokens", "chat_template", "router_loss")
     codec: CausalLMCodec
 
     @classmethod
@@ -79,7 +78,7 @@ class CausalLMTask(LanguageTask):
                     f"--chat-template is for prompts and completions on a chat model, but {cause}. Leave it out."
                 )
             model.metadata["chat_template"] = True
-        elif has_template and "prompt" in rows[0]:
+        elif has_template and isinstance(rows[0].get("prompt"), str):
             logger.warning("%sgive --chat-template (chat_template=True).", TEMPLATE_UNUSED)
         return model
 
@@ -88,8 +87,7 @@ class CausalLMTask(LanguageTask):
         return Rules(head_lr=None, batch_size=8, wanted_steps=1000, fewest_epochs=2, most_epochs=4)
 
     def write(self, examples: Sequence[Row], **options: int) -> Arrays:
-        prompts, length = [example["input_ids"] for example in examples], self.codec.new_tokens(options)
-        return generate(self.model.upstream.transformer, prompts, length, self.codec.ends_of(examples))
+        return self.generate(examples, self.codec.ends_of(examples), options)
 
     def sampler(self, dev_data: Any) -> Callable[[], list[dict[str, str]]] | None:
         if not (isinstance(dev_data, list | tuple) or hasattr(dev_data, "select")):  # a stream is not read twice

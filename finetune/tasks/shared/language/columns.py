@@ -27,6 +27,7 @@ TARGET_NAMES = (
     *("completion", "response", "output", "target", "tgt", "target_text", "answer"),
     *("summary", "highlights", "translation", "reference", "references", "ref"),
 )
+PAIRS_SIGN = "its rows are preference pairs"
 _CONTEXT_NAMES = ("input", "context")
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 _TRIED = 10
@@ -86,7 +87,7 @@ def chat_sign(table: Table | None, settings: ReadingSettings) -> str | None:
     except FinetuneError:  # the task's reader says what to name
         columns = None
     if pair and (columns is None or columns.rejected):
-        return "its rows are preference pairs, whose chosen answers can be learnt"
+        return PAIRS_SIGN
     if columns is None or (columns.chats and (not settings.label_column or columns.target in columns.chats)):
         return "its rows are chats"
     return None
@@ -140,7 +141,8 @@ def _prompt_of_pair(table: Table, chosen: str, rejected: str) -> tuple[str, ...]
         return named
     prose = [name for name in others if table.profiles[name].like_prose and canonical(name) != "system"]
     if holds_chats(table, chosen):
-        if _role(table, chosen, 0) not in ("assistant", None):
+        role = _role(table, chosen, 0)
+        if role != "assistant" and (role or not (chats or prose)):  # a damaged chat is reported with its row
             return ()
     elif not chats:
         starts = [shared_prompt(str(row[chosen] or ""), str(row[rejected] or "")) for row in table.head]

@@ -2,8 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 import transformers
@@ -14,7 +15,8 @@ from finetune.model.generation import end_tokens
 from finetune.model.loading import load_language_model
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream, pretrained_location
-from finetune.schema import HeadConfig, Record, Row, Rules, Tokenizer
+from finetune.schema import HeadConfig, Json, Record, Row, Rules, Tokenizer
+from finetune.settings.generation import SamplingSettings
 from finetune.settings.options import RunSettings
 from finetune.tasks.codec import Arrays
 from finetune.tasks.export import Loaded, Outputs, WholeExport
@@ -29,6 +31,7 @@ _FOR_BEAMS = ("early_stopping", "length_penalty")
 
 class LanguageTask(FileTask):
     head_class = EmptyHeads
+    kind: ClassVar[str] = ""  # of its head, if that is another task's
     codec: LanguageCodec
     trains_on_hold_out = False  # a few rows have many tokens, and these models overfit within an epoch or two
 
@@ -41,14 +44,15 @@ class LanguageTask(FileTask):
             and isinstance(upstream, Upstream)
             and upstream.collates_natively
             and upstream.tokenizer is not None
-            and own_head.language_task(upstream.transformer) == cls.name
+            and own_head.language_task(upstream.transformer) == (cls.kind or cls.name)
         )
 
     @classmethod
     def load_model(cls, settings: RunSettings, longest: int) -> Model:
         """Memory grows with the length, so without --max-length a sequence is at most `longest`."""
         location = pretrained_location(str(settings.model))
-        upstream = Upstream(load_language_model(location, cls.name), location, max_length=settings.max_length)
+        transformer = load_language_model(location, cls.kind or cls.name)
+        upstream = Upstream(transformer, location, max_length=settings.max_length)
         if settings.max_length is None:
             upstream.max_length = min(upstream.max_length, longest)
         return Model(upstream)
@@ -73,7 +77,21 @@ class LanguageTask(FileTask):
     def predict(self, batch: MicroBatch, batcher: Batcher, **options: int) -> list[Record]:
         if not (examples := own_examples(batch)):
             return TaskModel(self.model).predict(batch, batcher)
-        return self.codec.decode(self.write(examples, **options), examples, **options)
+        records = self.codec.decode(self.write(examples, **options), examples, **options)
+        sampling = SamplingSettings.among(options)
+        return [{"text": sampling.cut(each["text"])} for each in records] if sampling.stop else records
+
+    def generate(self, examples: Sequence[Row], ends: Sequence[int], options: Json, beams: int = 1) -> Arrays:
+        """For a `write` that generates texts."""
+        sampling, codec = SamplingSettings.among(options), self.codec
+
+        def has_stop(example: Row, ids: list[int]) -> bool:
+            text = codec.decode([ids], [example])[0]["text"]
+            return sampling.cut(text) != text
+
+        stops = [partial(has_stop, example) for example in examples if sampling.stop]
+        transformer, prompts = self.model.upstream.transformer, [example["input_ids"] for example in examples]
+        return generation.generate(transformer, prompts, codec.new_tokens(options), ends, beams, sampling, stops)
 
     @abstractmethod
     def write(self, examples: Sequence[Row], **options: int) -> Arrays:
