@@ -31,7 +31,7 @@ class PreferenceExport(CausalLMExport):
 class PreferenceTask(CausalLMTask):
     name, kind = "preference", "causal-lm"
     codec_class, export_class = PreferenceCodec, PreferenceExport
-    options = (*CausalLMTask.options, "preference_beta")
+    options = ("max_new_tokens", "chat_template", "preference_beta")
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
