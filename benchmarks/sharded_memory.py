@@ -1,6 +1,6 @@
 """Each process's peak memory above its imports, whole on one process and sharded on several. For Linux, on a CPU.
 
-    python benchmarks/sharded_memory.py [--model NAME] [--processes 4] [--lora]
+    python benchmarks/sharded_memory.py [--model NAME] [--processes 1 4] [--lora]
 
 A first launch loads the model, takes a step, evaluates, saves the best model and a checkpoint, and pauses. A second
 resumes, takes a step, evaluates, saves and loads the best model. Pages of mapped files count as memory.
@@ -52,15 +52,15 @@ def peaks(options: dict, processes: int, pauses: bool) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--processes", type=int, default=4)
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.job:
         launch(*json.loads(given.job))
         return
-    rows = ["| Processes | Launch | Peak MB of each |", "|---|---|---|"]
-    for count in (1, given.processes):
+    print("| Processes | Launch | Peak MB of each |\n|---|---|---|")
+    for count in given.processes:
         with tempfile.TemporaryDirectory() as folder:
             for name, size in (("train", 8), ("dev", 4)):
                 texts = ({"text": f"Text {i} to {name} on. " * 8} for i in range(size))
@@ -71,8 +71,7 @@ def main() -> None:
             options |= {"precision": "fp32", "device": "cpu", "keep_checkpoints": 1}
             for name in ("first", "resumed"):
                 found = peaks(options, count, pauses=name == "first")
-                rows.append(f"| {count} | {name} | {', '.join(f'{each:,.0f}' for each in found)} |")
-    print("", *rows, sep="\n")
+                print(f"| {count} | {name} | {', '.join(f'{each:,.0f}' for each in found)} |", flush=True)
 
 
 if __name__ == "__main__":

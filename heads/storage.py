@@ -15,6 +15,8 @@ from torch import nn
 FORMAT_VERSION = 4
 DESCRIPTION = "module.json"
 WEIGHTS = "model.safetensors"
+_LARGE_BYTES = 1 << 28
+_known_crcs: dict[tuple[int, ...], int] = {}
 
 PathLike = str | os.PathLike[str]
 Config = dict[str, Any]
@@ -29,11 +31,21 @@ class StorageError(ValueError):
 
 
 def checksum(path: Path) -> dict[str, int]:
+    """Resuming asks for it several times, so a large file is read again only if it has changed."""
+    found = path.stat()
+    if found.st_size < _LARGE_BYTES:
+        return {"bytes": found.st_size, "crc32": _crc_of(path)}
+    if (key := (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)) not in _known_crcs:
+        _known_crcs[key] = _crc_of(path)
+    return {"bytes": found.st_size, "crc32": _known_crcs[key]}
+
+
+def _crc_of(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
-    return {"bytes": path.stat().st_size, "crc32": crc}
+    return crc
 
 
 def read_json(path: Path, *required: str) -> Any:

@@ -9,6 +9,7 @@ from transformers.core_model_loading import ConversionOps
 
 from finetune.errors import FinetuneError
 from finetune.runtime import shards
+from finetune.runtime.memory import return_freed_memory
 
 
 class InParts(NamedTuple):
@@ -55,4 +56,5 @@ class KeepOwnRows(ConversionOps):
             rows = shards.own_rows(values, rank, processes).to(wanted.dtype, copy=True)
             part = shards.Part(rows, checksum(values) if checksum else None)
             kept[name] = shards.stand_in(rows.new_empty(()).expand_as(values), part)
+        return_freed_memory()
         return kept

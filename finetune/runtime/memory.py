@@ -1,7 +1,9 @@
-"""Host memory that costs nothing until it is written."""
+"""Keeping host memory low."""
 
+import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -16,3 +18,9 @@ def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         with suppress(OSError):
             pages.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype)[: math.prod(shape)].view(*shape).detach()
+
+
+def return_freed_memory() -> None:
+    """After keeping small parts of large tensors. glibc would hold on to the gaps, which are several times as large."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

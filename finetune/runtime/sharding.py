@@ -16,12 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, share_comm_ctx
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves
 
 from finetune.errors import FinetuneError
 from finetune.runtime import shards
+from finetune.runtime.memory import return_freed_memory
 from finetune.runtime.processes import Runtime
 
 
@@ -59,7 +60,12 @@ class Sharding:
         model._apply(lambda tensor: tensor if tensor in split else tensor.to(runtime.device))
         self._token = torch.zeros((), device=runtime.device, requires_grad=True)
         self._originals: list[dict[str, nn.Parameter]] = []
-        self._units = [self._sharded(layer) for layer in layers]
+        self._units: list[Any] = [self._sharded(layer) for layer in layers]
+        share_comm_ctx(self._units)  # or each would keep its whole gradient until the backward pass ends
+        for unit in self._units:
+            unit.set_modules_to_backward_prefetch([unit])  # FSDP's guess may be a layer that is not to come
+            with torch.no_grad():  # it settles where the shards lie at its first call
+                unit(self._token, lambda: None)
         self._weights = [
             {name: layer.get_parameter(name) for name in names}
             for layer, names in zip(layers, self._originals, strict=True)
@@ -167,8 +173,7 @@ class Sharding:
         fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, ignored_params=whole)
         for weight in originals.values():
             weight.data = weight.new_empty(0, device="cpu")
-        with torch.no_grad():  # FSDP settles where the shards lie at its first call
-            unit(self._token, lambda: None)
+        return_freed_memory()
         self._originals.append(originals)
         return unit
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from finetune.notices import logger
+from finetune.runtime.memory import return_freed_memory
 from finetune.runtime.processes import Runtime
 from finetune.schema import State
 from finetune.storage.state_files import Unread
@@ -60,6 +61,7 @@ class RunState:
             logger.warning("The optimizer starts afresh, since it or the weights that it trains have changed.")
         else:
             self._restore_schedules(state, changed)
+        return_freed_memory()
         same_count = len(state["processes"]) == self.runtime.processes
         own = state["processes"][self.runtime.rank if same_count else 0]
         for name in self.own.keys() & own.keys():

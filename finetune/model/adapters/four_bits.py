@@ -1,7 +1,5 @@
 """Frozen linear layers in bitsandbytes' NF4. Import it through `frozen.import_four_bits`."""
 
-import ctypes
-import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +11,7 @@ from transformers.integrations.bitsandbytes import Bnb4bitQuantize, replace_with
 
 from finetune.errors import FinetuneError
 from finetune.model.adapters import origins
+from finetune.runtime.memory import return_freed_memory
 
 
 class FourBitLinear(bitsandbytes.nn.Linear4bit):
@@ -40,7 +39,7 @@ class Quantize(Bnb4bitQuantize):
         quantized = super().convert(input_dict, **options)
         for name, given in input_dict.items():
             quantized[name].quant_state.checksum = origins.checksum(given[0] if isinstance(given, list) else given)
-        _return_freed_memory()
+        return_freed_memory()
         return quantized
 
 
@@ -58,9 +57,3 @@ def put_in(model: PreTrainedModel, wanted: Collection[str]) -> list[str]:
     for layer in layers.values():
         layer.__class__ = FourBitLinear
     return list(layers)
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep the gaps that quantising leaves between the matrices, which are several times their size."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
