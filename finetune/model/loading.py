@@ -120,6 +120,10 @@ def restore_weights(model: PreTrainedModel, folder: Path) -> None:
     current, renamed = model.state_dict(keep_vars=True), {}
     filled = {current[name] for name in paths if name in current}  # tied weights are stored once
     if not (paths.keys() <= current.keys() and filled.issuperset(current.values())):
+        if any(map(shards.is_sharded, current.values())):
+            logger.warning(
+                "The main process reads all of %s for a moment, since transformers renames its weights.", folder
+            )
         renamed = _load(type(model), str(folder), use_safetensors=True).state_dict()  # it renames weights on saving
         shapes = {name: value.shape for name, value in renamed.items()}
     if misfits := [name for name, shape in shapes.items() if name not in current or current[name].shape != shape]:
@@ -214,7 +218,7 @@ def _read(
     if _place.get() and not parts:
         logger.warning(
             "Every process reads all of %s for a moment, to take its trained head or merge its adapter. If that does "
-            "not fit, add --fresh-head or start from the run's export.",
+            "not fit, add --fresh-head for a head, or give an adapter's export.",
             name,
         )
     if (form != "fp32" or parts) and getattr(options.get("config") or read_config(name), "quantization_config", None):

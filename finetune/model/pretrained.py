@@ -122,6 +122,8 @@ def save_whole(model: transformers.PreTrainedModel, folder: PathLike) -> None:
         untied = {name: each for name, each in weights.items() if name not in tied_by_loading or each not in seen}
         write_tensors(untied, Path(folder, transformers.utils.SAFE_WEIGHTS_NAME), {"format": "pt"})
         return
+    # A model from a sharded run's files has met no renaming. None gives its family's, as in the published files.
+    model._weight_conversions = getattr(model, "_weight_conversions", None) or None
     left_out, model._keys_to_ignore_on_save = model._keys_to_ignore_on_save, None
     try:
         model.save_pretrained(folder, state_dict={name: weight.detach() for name, weight in weights.items()})

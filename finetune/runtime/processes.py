@@ -17,7 +17,7 @@ from finetune.runtime import shards
 
 Result = TypeVar("Result")
 
-_LONGEST_WAIT = timedelta(days=7)
+_LONGEST_WAIT = timedelta(hours=12)
 
 
 def launched_processes() -> int:
@@ -172,5 +172,5 @@ def _prepare_group(device: torch.device) -> None:
 
 @cache
 def _gloo_group(world: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    """The others wait here while the main process uploads or evaluates. A process that dies ends the wait at once."""
+    """The others wait here while the main process uploads or evaluates. Only a lost machine takes so long."""
     return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)

@@ -7,7 +7,7 @@ pass, a whole tensor, or nothing. The least of the wishes is served, and a proce
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ class _Wish(IntEnum):
 
 
 _ROOM = 1 << 24  # for each number that follows a wish
+_WEIGHTS_WORTH_TIDYING = 1 << 20
 
 
 class _Unit(nn.Module):
@@ -52,7 +53,10 @@ class _Unit(nn.Module):
 class Sharding:
     """Moves the rest of `model` to the device as it is. Every process makes one, at the same moment."""
 
-    def __init__(self, model: nn.Module, layers: list[nn.Module], runtime: Runtime) -> None:
+    def __init__(
+        self, model: nn.Module, layers: list[nn.Module], runtime: Runtime, recomputes: Callable[[nn.Module], bool]
+    ) -> None:
+        self._recomputes = recomputes
         assert dist.group.WORLD is not None
         self._runtime, self._mesh = runtime, DeviceMesh.from_group(dist.group.WORLD, runtime.device.type)
         split = {weight for layer in layers for weight in layer.parameters() if shards.can_split(weight)}
@@ -65,7 +69,7 @@ class Sharding:
         for unit in self._units:
             unit.set_modules_to_backward_prefetch([unit])  # FSDP's guess may be a layer that is not to come
             with torch.no_grad():  # it settles where the shards lie at its first call
-                unit(self._token, lambda: None)
+                unit(self._token, return_freed_memory)
         self._weights = [
             {name: layer.get_parameter(name) for name in names}
             for layer, names in zip(layers, self._originals, strict=True)
@@ -91,7 +95,7 @@ class Sharding:
                 setattr(
                     unit.layer.get_submodule(owner), attribute, original.requires_grad_(weights[name].requires_grad)
                 )
-            unit.layer._compiled_call_impl = None if gives_back else _refuse_call
+            unit.layer._compiled_call_impl = None if gives_back else shards.refuse_call
         shards.holder = None
 
     def holds(self, tensor: Tensor) -> bool:
@@ -197,18 +201,27 @@ class Sharding:
                     if weight not in self._hooked:
                         self._hooked.add(weight)
                         weight.register_hook(lambda _, sharded=sharded: self.used.add(sharded))
-            work()
+            # Checkpointing saves nothing of the layer, by hooks that these would replace.
+            with _recasting(gathered) if gathered and not self._recomputes(unit.layer) else nullcontext():
+                work()
+            torch.clear_autocast_cache()  # which would keep a copy of the layer in half precision
 
         def start_gradients(_: Tensor) -> None:
             """FSDP reduces those that exist, which must be the same ones on every process."""
+            self._tidy(index)
             for weight in gathered:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
 
         with torch.set_grad_enabled(trains), _refusing_retry():
             token = unit(self._token, with_weights)
+        self._tidy(index)
         if trains:
             token.register_hook(start_gradients)
             self._tokens.append(token)
+
+    def _tidy(self, index: int) -> None:
+        if self._token.is_cpu and sum(map(Tensor.numel, self._weights[index].values())) > _WEIGHTS_WORTH_TIDYING:
+            return_freed_memory()
 
     def _backward(self, loss: Tensor | None = None) -> None:
         ends, self._tokens = [*self._tokens, *([] if loss is None else [loss.to(self._token)])], []
@@ -240,13 +253,24 @@ class Sharding:
                 self._run(index, trains=kind == _Wish.FORWARD)
 
 
+def _recasting(weights: list[nn.Parameter]) -> AbstractContextManager[None]:
+    """Autograd would keep autocast's copy of each weight. This makes it again when the backward pass has gathered it."""
+    known = set(weights)
+
+    def pack(saved: Tensor) -> Callable[[], Tensor]:
+        cast = (saved if saved._base is None else saved._base).grad_fn
+        source = getattr(cast.next_functions[0][0], "variable", None) if cast and "ToCopy" in cast.name() else None
+        if source is None or source not in known:
+            return saved.detach().detach
+        dtype, view = saved.dtype, (saved.shape, saved.stride(), int(saved.storage_offset()))
+        return lambda: source.detach().to(dtype).as_strided(*view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+
+
 @contextmanager
 def _refusing_retry() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise FinetuneError(shards.NO_RETRY) from error
-
-
-def _refuse_call(*args: object, **options: object) -> None:
-    raise FinetuneError("This model's layers were left sharded when its run ended. Load the model from the run.")

@@ -70,6 +70,11 @@ def local(weight: Tensor) -> Tensor:
     return weight if holder is None else holder.locals.get(weight, weight)
 
 
+def refuse_call(*args: object, **options: object) -> None:
+    """In the place of a layer whose shards are of no more use."""
+    raise FinetuneError("This model's layers were left sharded when its run ended. Build or load it again.")
+
+
 def can_split(weight: Tensor) -> bool:
     return weight.dim() > 0 and weight.is_floating_point()
 

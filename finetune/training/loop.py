@@ -89,9 +89,9 @@ class Loop:
         if self.runtime.processes == 1:  # several vote once, since each vote is an exchange
             self._heed_requests()
         self.reporter.add(outcome)
+        self.interruption.note_step(time.monotonic() - began)
         requests = self._heed_requests()
         self.windows.count_truncated(window, progress.ended_epoch or self.is_finished(), self.runtime.sum)
-        self.interruption.note_step(time.monotonic() - began)
         return requests
 
     def _end_epoch(self) -> None:

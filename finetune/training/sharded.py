@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from finetune.errors import FinetuneError, Paused
 from finetune.model.layer_parts import layers_of
-from finetune.model.recomputing import outermost
+from finetune.model.recomputing import outermost, recomputes
 from finetune.runtime import shards
 from finetune.runtime.processes import Runtime
 from finetune.settings.options import TrainingSettings, flag
@@ -56,22 +57,24 @@ def shard(model: nn.Module, runtime: Runtime) -> None:
     layers = [layer for each in outermost(PreTrainedModel, model) for layer in layers_of(each)]
     if not layers:
         raise FinetuneError("--shard (shard=) splits a transformer's list of layers, and this model has none.")
-    Sharding(model, layers, runtime)
+    Sharding(model, layers, runtime, recomputes)
 
 
 @contextmanager
 def ending_shards(model: nn.Module, keeps_own: bool = False) -> Iterator[None]:
     """A model that came whole is whole again afterwards. With `keeps_own`, one that was read in shards stays so."""
-    ended_together = False
+    if any(each._compiled_call_impl is shards.refuse_call for each in model.modules()):
+        shards.refuse_call()
+    can_gather = False
     try:
         yield
-        ended_together = True
-    except Paused:
-        ended_together = True
+        can_gather = True
+    except (Paused, FinetuneError) as ending:
+        can_gather = not isinstance(ending.__cause__, torch.OutOfMemoryError)  # that may be in mid-exchange
         raise
     finally:
         if (present := sharding()) and not (keeps_own and not present.came_whole):
-            present.close(gives_back := ended_together and present.came_whole)
+            present.close(gives_back := can_gather and present.came_whole)
             if gives_back:
                 model.cpu()
 

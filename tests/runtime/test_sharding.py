@@ -97,7 +97,8 @@ def test_a_script_gets_its_model_back_as_one_process_trains_it(count, scenario, 
     for each in results[count]:
         assert each["sharded scripts"] == len(scenarios.SCRIPTS[count])
         assert each[scenario.__name__]["ending"] == alone["ending"]
-        torch.testing.assert_close(each[scenario.__name__]["weights"], alone["weights"], rtol=0, atol=1e-5)
+        rounding = 2e-3 if "copies" in alone else 1e-5  # that one runs in bf16
+        torch.testing.assert_close(each[scenario.__name__]["weights"], alone["weights"], rtol=0, atol=rounding)
     logged = tiny.metrics(folder / str(count) / scenario.__name__)
     assert [each.get("skipped") for each in logged] == [each.get("skipped") for each in alone["records"]]
 
@@ -105,6 +106,16 @@ def test_a_script_gets_its_model_back_as_one_process_trains_it(count, scenario, 
 def test_transformers_opens_the_best_model_also_with_stacked_experts(results, folder):
     opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "2/experts/0_Upstream")
     torch.testing.assert_close(tiny.weights(opened), results[2][0]["experts"]["weights"], rtol=0, atol=0)
+
+
+def test_the_export_of_sharded_experts_has_the_published_names(results, folder, tmp_path):
+    opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "2/experts/0_Upstream")
+    finetune.Upstream(opened).save(tmp_path)
+    assert any(".experts.0." in name for name in load_file(tmp_path / "model.safetensors"))
+
+
+def test_no_pass_leaves_whole_copies_or_gradients_of_the_layers_behind(results):
+    assert 0 < max(results[2][0]["most_copies_of_layers"]["copies"]) < 2
 
 
 def test_unsharded_gradients_leave_during_the_backward_pass_and_the_hosts_agree_once(results):

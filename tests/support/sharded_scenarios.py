@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ import tiny
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import finetune
 from finetune.training import loop, sharded
@@ -96,13 +98,44 @@ def refusals(output):
         "--log-grad-norms": {"log_grad_norms": 1},
         "compiled": {"execution": "compiled"},
     }
-    return {
-        name: scripts.train(output, tiny.classifier(), tiny.rows(4), **each)["ending"] for name, each in given.items()
-    }
+    model = tiny.classifier()  # which each refusal must leave whole
+    return {name: scripts.train(output, model, tiny.rows(4), **each)["ending"] for name, each in given.items()}
+
+
+def most_copies_of_layers(output):
+    """In bf16: the most memory, in layers, that whole matrices take beside the shards, when a pass turns round or ends."""
+    model, found = tiny.transformer("llama", transformers.AutoModelForCausalLM, num_hidden_layers=6), []
+    of_layer = sum(map(torch.numel, model.model.layers[0].parameters()))
+
+    class Copies(TorchDispatchMode):
+        made = weakref.WeakSet()
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            is_cast = operator is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter)
+            is_buffer = operator is torch.ops.aten.empty.memory_format and result.numel() >= of_layer
+            if (is_cast or is_buffer) and type(result) is torch.Tensor:
+                self.made.add(result.untyped_storage())
+            return result
+
+    def note(*_):
+        found.append(sum(each.nbytes() for each in Copies.made) / (4 * of_layer))
+
+    class Noting(finetune.Callback):
+        def on_step_start(self, run):
+            model.model.norm.register_forward_hook(note)
+            model.model.embed_tokens.weight.register_hook(note)
+            self.mode = Copies().__enter__()
+
+        def on_step_end(self, run):
+            self.mode.__exit__(None, None, None)
+
+    rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 4
+    return scripts.train(output, model, rows, epochs=1, precision="bf16", callbacks=[Noting()]) | {"copies": found}
 
 
 SCRIPTS = {
-    2: [scripts.unused_parameters, stopping_early, experts],
+    2: [scripts.unused_parameters, stopping_early, experts, most_copies_of_layers],
     3: [scripts.short_last_batch, scripts.batches_of_one, scripts.bad_example],
 }
 
