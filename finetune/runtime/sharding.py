@@ -254,7 +254,7 @@ class Sharding:
 
 
 def _recasting(weights: list[nn.Parameter]) -> AbstractContextManager[None]:
-    """Autograd would keep autocast's copy of each weight. This makes it again when the backward pass has gathered it."""
+    """Autograd would keep autocast's copy of each weight. This makes it again in the backward pass."""
     known = set(weights)
 
     def pack(saved: Tensor) -> Callable[[], Tensor]:

@@ -103,23 +103,23 @@ def refusals(output):
 
 
 def most_copies_of_layers(output):
-    """In bf16: the most memory, in layers, that whole matrices take beside the shards, when a pass turns round or ends."""
+    """In bf16: the memory, in layers, of whole matrices beside the shards, when each pass ends."""
     model, found = tiny.transformer("llama", transformers.AutoModelForCausalLM, num_hidden_layers=6), []
     of_layer = sum(map(torch.numel, model.model.layers[0].parameters()))
 
-    class Copies(TorchDispatchMode):
-        made = weakref.WeakSet()
+    made = weakref.WeakSet()
 
+    class Copies(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             result = operator(*args, **kwargs or {})
             is_cast = operator is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter)
             is_buffer = operator is torch.ops.aten.empty.memory_format and result.numel() >= of_layer
             if (is_cast or is_buffer) and type(result) is torch.Tensor:
-                self.made.add(result.untyped_storage())
+                made.add(result.untyped_storage())
             return result
 
     def note(*_):
-        found.append(sum(each.nbytes() for each in Copies.made) / (4 * of_layer))
+        found.append(sum(each.nbytes() for each in made) / (4 * of_layer))
 
     class Noting(finetune.Callback):
         def on_step_start(self, run):
