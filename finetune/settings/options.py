@@ -264,6 +264,7 @@ class JobSettings(Settings):
     unlabelled: tuple[str, ...] | None = option(
         None, "more texts, without labels, for a classifier or a --teacher", metavar="FILE"
     )
+    corpus: str | None = option(None, "similarity: more documents to search among", metavar="FILE")
     teacher: str | None = option(
         None, "classification, multilabel: a trained model from whose probabilities to learn", metavar="RUN"
     )
@@ -320,6 +321,9 @@ class TaskSettings(Settings):
     )
     windows: bool = option(False, "read a long text in overlapping windows and pool them, in place of cutting it")
     window_overlap: int | None = option(None, "tokens that two windows share; by default a quarter of one", least=0)
+    query_prefix: str | None = option(None, "similarity: text before each query; by default the model's", metavar="T")
+    document_prefix: str | None = option(None, "similarity: the same for each document", metavar="T")
+    mine_negatives: int = option(0, "similarity: find N hard negatives for each row with the starting model", least=0)
     crf: bool = option(False, "tagging: score whole tag sequences with a CRF")
     max_answer_length: int = option(30, "qa: tokens in the longest answer", least=1)
     ranking_loss: Literal["pointwise", "pairwise", "listwise"] | None = option(None, "ranking: the loss")
