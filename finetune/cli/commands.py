@@ -13,7 +13,7 @@ _FIRST_FOR_TRAIN = (
 )
 _FIRST_FOR_SEARCH = ("model", "train", "output", "dev", "test", "time_limit", "lr", "epochs", "batch_size")
 _FIRST_FOR_RESUME = ("epochs", "time_limit", "checkpoint", "allow_changes")
-_MODELS = "a run, an export, or a transformers model with a trained head (a folder or a hub name)"
+_MODELS = "a run, an export, a transformers model with a trained head, or an embedder (a folder or a hub name)"
 
 
 def command_parser() -> Parser:
@@ -75,6 +75,7 @@ def command_parser() -> Parser:
     predict.add_argument("--top-k", type=int, metavar="K", help="add the K likeliest labels")
     predict.add_argument("--probabilities", action="store_true", help="add every label's probability")
     predict.add_argument("--max-new-tokens", type=int, metavar="N", help="tokens in the longest generated text")
+    predict.add_argument("--embed-as", choices=["query", "document"], help="similarity: put that prompt before a text")
     predict.add_argument("--output", metavar="FILE", help="write CSV, TSV or JSON Lines, beside the input's columns")
     predict.add_argument("--format", choices=["label-studio"], help="write --output as pre-annotations to import")
     predict.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
@@ -92,6 +93,8 @@ def command_parser() -> Parser:
         each.add_argument("--batch-size", type=int, metavar="N", help="examples at a time")
         each.add_argument("--precision", metavar="fp32|bf16|fp16|auto", help="by default fp32")
         each.add_argument("--device", metavar="NAME", help="cpu, cuda or cuda:N; by default a GPU if there is one")
+    for each in (evaluate, predict, serve):
+        add_flags(each, TaskSettings, only=("query_prefix", "document_prefix"))
     for each in (evaluate, predict, compare):
         add_flags(each, ReadingSettings)
 

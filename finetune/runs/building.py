@@ -54,7 +54,8 @@ def _branch(name: str, settings: RunSettings, data: HeadData, checkpoint: Path |
     task = data.spec.task
     with keeping_random_state(choose_device(settings.device)):
         set_seed(settings.seed)
-        model = task.build(settings, data.training.rows)
+        rows = data.training.rows
+        model = task.build(settings, rows) if checkpoint is None else task.rebuild(settings, rows, checkpoint, name)
         model.metadata |= {"task": data.spec.name, "columns": data.training.decided}
         if settings.head is not None:
             use_own_head(model, settings.head)

@@ -42,6 +42,7 @@ class Prediction(BaseModel):
     probabilities: bool | None = Field(None, description="Add every label's probability.")
     min_precision: float | None = Field(None, description="Withhold the answers that are too unsure for this.")
     max_new_tokens: int | None = Field(None, ge=1, description="The tokens in the longest generated text.")
+    embed_as: Literal["query", "document"] | None = Field(None, description="Put that prompt before each text.")
 
 
 class Embedding(BaseModel):
@@ -51,6 +52,7 @@ class Embedding(BaseModel):
     model: str | None = Field(None, description="Ignored: the server has one.")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, description="Only the model's own number.")
+    embed_as: Literal["query", "document"] | None = Field(None, description="Put that prompt before each text.")
 
 
 class _Service:
@@ -95,7 +97,8 @@ class _Service:
     async def embeddings(self, request: Request) -> Response:
         """As OpenAI's."""
         given = await self._body(request, Embedding, {"input": ["..."]})
-        job = await self._answer(request, [given.input] if isinstance(given.input, str) else given.input, {})
+        texts = [given.input] if isinstance(given.input, str) else given.input
+        job = await self._answer(request, texts, {"embed_as": given.embed_as} if given.embed_as else {})
         vectors = [record["embedding"] for record in job.records]
         if vectors and given.dimensions not in (None, len(vectors[0])):
             raise Refused(422, f"This model's embeddings have {len(vectors[0])} dimensions. Leave dimensions out.")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -172,6 +173,11 @@ class FileTask(TaskModel, ABC):
 
         They may be too many to hold, so take passes over them and keep little.
         """
+
+    @classmethod
+    def rebuild(cls, settings: RunSettings, rows: Rows, checkpoint: Path, head_name: str) -> Model:
+        """For a run that continues, where `build` would take more from --model than the run began with."""
+        return cls.build(settings, rows)
 
 
 class _LiveConfig(Mapping[str, object]):
