@@ -203,10 +203,8 @@ def _list(options: Json) -> None:
 def _load(options: Json) -> Predictor:
     from finetune.prediction.loading import load
 
-    return load(
-        options.pop("folder"),
-        **{name: options.pop(name) for name in ("device", "batch_size", "precision", "head_name") if name in options},
-    )
+    names = ("device", "batch_size", "precision", "head_name", "query_prefix", "document_prefix")
+    return load(options.pop("folder"), **{name: options.pop(name) for name in names if name in options})
 
 
 def _print_scores(scores: Mapping[str, float]) -> None:

@@ -14,6 +14,7 @@ _OPSET = 17
 _AXES = {
     **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), ("batch", "length")),
     "example_ids": ("batch",),
+    "prompt_length": ("batch",),
     "word_positions": ("batch", "words"),
     "word_count": ("batch",),
 }
@@ -64,6 +65,7 @@ def _sample_inputs(kind: Export) -> dict[str, Tensor]:
         "attention_mask": mask,
         "token_type_ids": torch.zeros_like(ids),
         "example_ids": torch.arange(count) // kind.sequences_in_an_example(),
+        "prompt_length": torch.arange(count) % 2 + 1,
         "word_positions": torch.arange(3).repeat(count, 1),
         "word_count": 3 - torch.arange(count) % 2,
     }

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from finetune.errors import FinetuneError
-from finetune.prediction.base import note_origin
+from finetune.prediction.base import codec_of, note_origin
 from finetune.run_files import ONNX_SETTINGS
+from finetune.tasks.similarity.codec import SimilarityCodec
 
 if TYPE_CHECKING:
     from finetune.prediction.predictor import Predictor
@@ -23,10 +24,13 @@ def load(
     batch_size: int | None = None,
     precision: str = "fp32",
     head_name: str | None = None,
+    query_prefix: str | None = None,
+    document_prefix: str | None = None,
 ) -> Predictor:
-    """Open the best model of a run, a saved model, an export, or a transformers model with a trained head.
+    """Open a run's best model, a saved model, an export, a transformers model with a trained head, or an embedder.
 
     `parts` holds your own classes, as for `Model.load`. `head_name` chooses one of several heads.
+    `query_prefix` and `document_prefix` replace the prompts of an embedding model.
     For an ONNX export the result has the methods of a `Predictor`, but no `model`.
     """
     if Path(folder).suffix == ".onnx" and Path(folder).is_file():
@@ -44,4 +48,9 @@ def load(
         model = open_model(os.fspath(folder), parts).to(chosen)
         predictor = Predictor(model, batch_size=batch_size, precision=precision, head_name=head_name)
     note_origin(predictor, Path(folder))
+    given = {"query": query_prefix, "document": document_prefix}
+    if prefixes := {role: text for role, text in given.items() if text is not None}:
+        if not isinstance(codec := codec_of(predictor), SimilarityCodec):
+            raise FinetuneError(f"--{next(iter(prefixes))}-prefix is for an embedding model. Leave it out.")
+        codec.prefixes = prefixes
     return predictor

@@ -167,6 +167,7 @@ class OnnxPredictor(BasePredictor):
                 [each.get("token_type_ids") or [0] * len(each["input_ids"]) for each in sequences]
             ),
             "example_ids": lambda: np.repeat(np.arange(len(units), dtype=np.int64), list(map(len, units))),
+            "prompt_length": lambda: np.array([each["prompt_length"] for each in sequences], np.int64),
             "word_positions": lambda: _padded([each["word_positions"] for each in sequences]),
             "word_count": lambda: np.array([each["word_count"] for each in sequences], np.int64),
         }

@@ -1,4 +1,4 @@
-"""A transformers model with a trained head, as one of our models."""
+"""A transformers model with a trained head, or a sentence-transformers model, as one of our models."""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from finetune.errors import FinetuneError
 from finetune.model.loading import load_language_model
 from finetune.model.pretrained import architecture_of, read_config
 from finetune.model.sequential import Model
+from finetune.model.stock.embedders import is_embedder, published_embedder
 from finetune.model.stock.published_heads import NotKept
 from finetune.model.stock.trained_heads import published_class, trained_head
 from finetune.model.upstream import Upstream
@@ -29,6 +30,11 @@ _LONGEST = 1024  # as in training: a language model's own limit may need more me
 
 def published_model(name: str) -> Model:
     config, found = read_config(name), published_class(name)
+    if found is None and is_embedder(name) and (embedder := published_embedder(name)):
+        model = Model(*embedder.model_parts(name, None, loss="contrastive"))
+        model.metadata["task"] = "similarity"
+        logger.info("%s is a sentence-transformers model, for the task similarity.", name)
+        return model.eval()
     try:
         model = _language_model(name, config) if found is None else _converted(name, _task_of(config, found[1]))
     except (NotKept, ValueError) as reason:

@@ -121,8 +121,12 @@ def head_folder(name: str, kind: type, head_name: str = "") -> Path | None:
 
 def had_bodys_rate(name: str, head_name: str) -> bool:
     """Of the head of a run or a checkpoint, or of one of its several heads."""
+    return bool(saved_metadata(name, head_name).get("kept_head"))
+
+
+def saved_metadata(name: str, head_name: str) -> Json:
     description = _description(name)
-    return bool((description.get("heads") or {}).get(head_name, description).get("metadata", {}).get("kept_head"))
+    return (description.get("heads") or {}).get(head_name, description).get("metadata", {})
 
 
 def _description(name: str) -> Json:
@@ -142,8 +146,8 @@ def rebuilt(head: nn.Module, kind: type, config: HeadConfig) -> Head:
 def published_pooling(name: str) -> str | None:
     """The pooling with which a sentence-transformers model was trained."""
     try:
-        path = Path(name, _POOLING_FILE) if Path(name).is_dir() else _from_hub(name)
-        config = json.loads(path.read_bytes()) if path is not None and path.exists() else {}
+        path = published_file(name, _POOLING_FILE)
+        config = {} if path is None else json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         logger.warning(
             "Cannot tell whether %s was trained with a pooling of its own, so the usual one is taken. "
@@ -155,12 +159,14 @@ def published_pooling(name: str) -> str | None:
     return next(flagged, _POOLING_OF_NAME.get(str(config.get("pooling_mode"))))
 
 
-def _from_hub(name: str) -> Path | None:
-    """None only if the hub says, or has said before, that the model has no such file."""
-    if huggingface_hub.try_to_load_from_cache(name, _POOLING_FILE) is huggingface_hub._CACHED_NO_EXIST:
+def published_file(name: str, file: str) -> Path | None:
+    """None only if the folder lacks it, or if the hub says, or has said before, that the model has no such file."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).exists() else None
+    if huggingface_hub.try_to_load_from_cache(name, file) is huggingface_hub._CACHED_NO_EXIST:
         return None
     try:
-        return Path(huggingface_hub.hf_hub_download(name, _POOLING_FILE))
+        return Path(huggingface_hub.hf_hub_download(name, file))
     except EntryNotFoundError as error:
         # A mirror's bare 404 comes as the cause of "not in the cache".
         answer = error if isinstance(error, HfHubHTTPError) else error.__cause__

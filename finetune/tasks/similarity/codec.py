@@ -1,6 +1,7 @@
 """Texts that are read apart, and their embeddings' cosines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -8,21 +9,30 @@ from evaluators import Evaluator
 from evaluators.similarity import RetrievalEvaluator, SimilarityEvaluator, rank_positives
 from finetune.digest import digest
 from finetune.errors import FinetuneError
-from finetune.schema import Pairs, Record, Row, Scored, Shown
+from finetune.notices import noticing
+from finetune.schema import Example, Pairs, Record, Row, Scored, Shown
 from finetune.tasks.codec import Arrays, Codec, texts_of
 from finetune.tasks.shared.mistakes import largest_errors, worst
 from finetune.tasks.similarity.reader import number
+
+_ROLES = ("query", "document")
+_NO_PROMPT = (
+    "This model has prompts, and a text alone gets none. Give --embed-as (embed_as=) query or document, unless the "
+    "texts begin with theirs."
+)
 
 
 class SimilarityCodec(Codec):
     """A row has `texts`: two with a `label`, or else an anchor, its positive and any negatives."""
 
+    options = ("embed_as",)
+    prefixes: Mapping[str, str] = {}  # by role, in place of the head's prompts
+
     def encode(self, rows: Sequence[Row]) -> list[Row]:
-        examples = super().encode([self._checked(row) for row in rows])
+        examples = self._tokenized([self._checked(row) for row in rows])
         if not self.is_scored:
             for example in examples:
-                # Below 2**63, to fit a tensor. Texts that differ only in what the tokenizer drops get the same id.
-                example["text_ids"] = [int(digest([each["input_ids"]]), 16) >> 1 for each in example["inputs"]]
+                example["text_ids"] = list(map(text_id, example["inputs"]))
         return examples
 
     def evaluator(self) -> Evaluator:
@@ -32,7 +42,8 @@ class SimilarityCodec(Codec):
         return list(map(self._record, outputs))
 
     def pairs(self, outputs: Arrays, targets: Arrays, examples: Sequence[Row]) -> Pairs:
-        return super().pairs([float(a @ b) for a, b in outputs] if self.is_scored else outputs, targets, examples)
+        units = list(map(self.of_length_one, outputs))
+        return super().pairs([float(a @ b) for a, b in units] if self.is_scored else units, targets, examples)
 
     def target_of(self, example: Row) -> object:
         return example["label" if self.is_scored else "text_ids"]
@@ -56,7 +67,35 @@ class SimilarityCodec(Codec):
         return [(record, {"rank": 1}) for record in rank_positives(*zip(*pairs, strict=True))]
 
     def encode_inputs(self, inputs: Sequence[object], **options: int) -> list[Row]:
-        return super().encode([self.as_row(item) for item in inputs])
+        rows, role = list(map(self.as_row, inputs)), cast(str | None, options.get("embed_as"))
+        if role not in (None, *_ROLES):
+            raise FinetuneError(f"--embed-as (embed_as=) must be query or document, not {role!r}.")
+        alone = [len(row["texts"]) == 1 for row in rows]
+        if role and not all(alone):
+            raise FinetuneError(
+                "--embed-as (embed_as=) is for single texts: of several, the first is the query. "
+                "Name one column with --text-column, or leave it out."
+            )
+        if not role and any(alone) and any(map(self.prompt, _ROLES)) and not self.prompt(None):
+            with noticing(len(rows)) as notices:
+                notices.add(_NO_PROMPT, "", "{fault}")
+        return self._tokenized(rows, role)
+
+    def embeddable(self, texts: Iterable[str], role: str) -> list[Row]:
+        return self._tokenized([{"texts": [text]} for text in texts], role)
+
+    def sequences_to_run(self, example: Row) -> Sequence[Example]:
+        lengths = example.get("prompt_lengths") or [0] * len(example["inputs"])
+        return [each | {"prompt_length": length} for each, length in zip(example["inputs"], lengths, strict=True)]
+
+    def prompt(self, role: str | None) -> str:
+        prompts = {**self.head.get("prompts", {}), **self.prefixes}
+        return prompts.get(role or self.head.get("default_prompt"), "")
+
+    def of_length_one(self, embeddings: np.ndarray) -> np.ndarray:
+        if self.head.get("normalize", True):
+            return embeddings
+        return embeddings / np.linalg.norm(embeddings, axis=-1, keepdims=True).clip(min=1e-12)
 
     def as_row(self, item: object) -> Row:
         if isinstance(item, list | tuple) and item:
@@ -67,9 +106,39 @@ class SimilarityCodec(Codec):
     def is_scored(self) -> bool:
         return self.head["loss"] == "cosine"
 
+    def _tokenized(self, rows: list[Row], role: str | None = None) -> list[Row]:
+        """`role` is that of a text alone. An example's `texts` stay as they were given."""
+
+        def prompts_of(texts: list[str]) -> list[str]:
+            return [alone] if len(texts) == 1 else [query] + [document] * (len(texts) - 1)
+
+        def spelt(text: str) -> str:
+            # A tokenizer lowers letter by letter, and so knows no final sigma.
+            return text.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\u03c3").lower() if lower_case else text
+
+        alone, query, document = every = list(map(self.prompt, (role, *_ROLES)))
+        lower_case, texts = self.head.get("lower_case"), [row["texts"] for row in rows]
+        if not (any(every) or lower_case):
+            return super().encode(rows)
+        prompted = ([spelt(a + b) for a, b in zip(prompts_of(each), each, strict=True)] for each in texts)
+        examples = super().encode([row | {"texts": each} for row, each in zip(rows, prompted, strict=True)])
+        is_skipped = not self.head.get("pools_prompt", True)
+        lengths = {prompt: self._length_of(spelt(prompt)) for prompt in every} if is_skipped else {}
+        for example, given in zip(examples, texts, strict=True):
+            example["texts"] = given
+            if is_skipped:
+                example["prompt_lengths"] = [lengths[prompt] for prompt in prompts_of(given)]
+        return examples
+
+    def _length_of(self, prompt: str) -> int:
+        """As sentence-transformers counts it: with a start token, and without an end token."""
+        ids = self.text.encode([{"text": prompt}])[0]["input_ids"]
+        return len(ids) - (ids[-1] in self.tokenizer.all_special_ids) if prompt else 0
+
     def _record(self, embeddings: np.ndarray) -> Row:
         if len(embeddings) == 1:
             return {"embedding": embeddings[0].tolist()}
+        embeddings = self.of_length_one(embeddings)
         cosine, *others = (embeddings[1:] @ embeddings[0]).clip(-1, 1).tolist()
         record = {"similarity": cosine}
         if self.is_scored:
@@ -92,6 +161,11 @@ class SimilarityCodec(Codec):
                 "For scored pairs, give the head loss='cosine'."
             )
         return {"texts": texts}
+
+
+def text_id(sequence: Example) -> int:
+    """Below 2**63, to fit a tensor. Texts that differ only in what the tokenizer drops get the same id."""
+    return int(digest([sequence["input_ids"]]), 16) >> 1
 
 
 def _texts(row: object) -> list[str]:

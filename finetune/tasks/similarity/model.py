@@ -1,6 +1,5 @@
 """An upstream whose pooled states are the embedding, and its export for sentence-transformers."""
 
-import json
 from collections.abc import Mapping
 from functools import cached_property
 from importlib.util import find_spec
@@ -10,15 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from finetune import plugins
 from finetune.data.batching import MicroBatch
 from finetune.errors import FinetuneError
+from finetune.model.folders import module_folders
 from finetune.model.pretrained import auto_class_of_body
 from finetune.model.sequential import Model
+from finetune.model.stock.embedders import Embedder, published_embedder, write_modules
 from finetune.model.stock.networks import Coded, Network, Stock
 from finetune.model.stock.trained_heads import head_folder, published_pooling
-from finetune.model.upstream import Upstream, paths_of
+from finetune.model.text.tokenization import RowTokenizer
+from finetune.model.upstream import paths_of
 from finetune.notices import logger
 from finetune.reading.storage import Rows
 from finetune.schema import HeadConfig, Json, Rules
@@ -29,15 +31,13 @@ from finetune.tasks.model import FileTask
 from finetune.tasks.similarity.codec import SimilarityCodec
 from heads.layout import find_labels
 from heads.similarity import SimilarityHead
-from heads.storage import verified_config, write_json
+from heads.storage import DESCRIPTION, read_json, verified_config
 
-# Under attention pooling, the modelling file weighs the states, so that their mean is what is left to take.
-_FLAGS = {"first": "cls_token", "last": "lasttoken", "max": "max_tokens", "mean": "mean_tokens"}
-_MODULES = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+_OF_AN_EMBEDDER = ("pooling", "layers", "normalize", "prompts", "default_prompt", "pools_prompt", "lower_case")
 _USAGE = """\
 def predict(text, other):
-    first, second = model.encode([text, other])
-    return float(first @ second)"""
+    first, second = {embeddings}
+    return float(model.similarity(first, second))"""
 
 
 class SimilarityExport(Export):
@@ -45,6 +45,7 @@ class SimilarityExport(Export):
 
     pipeline_tag = "sentence-similarity"
     library = "sentence-transformers"
+    codec: SimilarityCodec
 
     @cached_property
     def network(self) -> Network:
@@ -66,17 +67,7 @@ class SimilarityExport(Export):
                 "sentence-transformers cannot load an adapter under this model's own code. Leave --adapter out."
             )
         super().write(folder, as_adapter)
-        modules = [
-            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{name}"}
-            for number, (path, name) in enumerate(_MODULES.items())
-        ]
-        chosen = _FLAGS.get(self.head.pooling.mode, "mean_tokens")
-        pooling = {f"pooling_mode_{flag}": flag == chosen for flag in _FLAGS.values()}
-        (folder / "1_Pooling").mkdir()
-        write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": self.upstream.hidden_size, **pooling})
-        write_json(folder / "modules.json", modules)
-        write_json(folder / "sentence_bert_config.json", {"max_seq_length": self.upstream.max_length})
-        write_json(folder / "config_sentence_transformers.json", {"similarity_fn_name": "cosine"})
+        write_modules(self.head, self.upstream.max_length, folder)
 
     def loading(self, as_adapter: bool) -> str:
         options = self.network.trust + (', model_kwargs={"dtype": "float32"}' if as_adapter else "")
@@ -88,10 +79,12 @@ class SimilarityExport(Export):
         return self.loading(as_adapter).replace("(folder", '(folder, device="cpu"')
 
     def usage(self) -> str:
-        return _USAGE
+        first = "model.encode_query(text), model.encode_document(other)"
+        return _USAGE.format(embeddings=first if self.head.prompts else "model.encode([text, other])")
 
     def notes(self) -> list[str]:
-        head, notes = self.head, ["Embeddings have length 1, so their product is the cosine."]
+        head, notes = self.head, ["Embeddings have length 1, so their product is the cosine."] * self.head.normalize
+        notes += [f"Put the prompt {text!r} before each {role}." for role, text in prompts_by_role(head).items()]
         if head.loss == "cosine":
             notes.append(f"Cosines from 0 to 1 stand for the training scores from {head.lowest:g} to {head.highest:g}.")
         if not _has_sentence_transformers():
@@ -102,36 +95,53 @@ class SimilarityExport(Export):
         return notes
 
     def ours(self) -> Outputs:
-        return {"embeddings": self.output_for(self.codec.encode_inputs(self.texts()))}
+        examples = {role: self.codec.encode_inputs(self.texts(), embed_as=role) for role in self._roles}
+        return {f"{role or 'plain'} embeddings": self.output_for(each) for role, each in examples.items()}
 
     def theirs(self, loaded: Loaded) -> Outputs:
-        if _has_sentence_transformers():
-            return {"embeddings": loaded["model"].encode(self.texts(), convert_to_tensor=True, show_progress_bar=False)}
-        return {"embeddings": torch.stack([_embed_by_files(loaded, text) for text in self.texts()])}
+        def embed(role: str | None) -> Tensor:
+            if not _has_sentence_transformers():
+                return self._by_files(loaded, role)
+            prompt = role if role in self.head.prompts else None
+            options = {"prompt_name": prompt} if prompt or not role else {"prompt": ""}
+            return loaded["model"].encode(self.texts(), convert_to_tensor=True, show_progress_bar=False, **options)
+
+        return {f"{role or 'plain'} embeddings": embed(role) for role in self._roles}
+
+    def probes(self) -> list[Any]:
+        texts = self.texts()
+        return [*texts, texts] if self.head.prompts else texts
+
+    def graph_inputs(self) -> list[str]:
+        return super().graph_inputs() + ["prompt_length"] * (not self.head.pools_prompt)
 
     def traced(self, network: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {"embedding": functional.normalize(network.pooled(*tokens_in(inputs)), dim=1)}
+        if self.head.pooling.mode == "attention":
+            return {"embedding": self.head.embedded(network.pooled(*tokens_in(inputs)))}
+        states, skipped = network.states(*tokens_in(inputs)), inputs.get("prompt_length")
+        return {"embedding": self.head.embedded(self.head.pooling.of_padded(states, inputs["attention_mask"], skipped))}
+
+    @property
+    def _roles(self) -> list[Any]:
+        return [None, "query", "document"] if self.head.prompts else [None]
+
+    def _by_files(self, loaded: Loaded, role: str | None) -> Tensor:
+        """With the loaded transformer and tokenizer, under the head that the folder's files describe."""
+        found = published_embedder(folder := str(loaded["folder"]))
+        assert found is not None and found.max_length is not None
+        head, vectors = found.head_for(folder, self.upstream).eval(), []
+        codec = SimilarityCodec({}, head.get_config(), RowTokenizer(loaded["tokenizer"], found.max_length))
+        for example in codec.encode_inputs(self.texts(), embed_as=role):
+            ((sequence,), names) = codec.sequences_to_run(example), ("input_ids", "token_type_ids")
+            inputs = {name: torch.tensor([sequence[name]]) for name in names if name in sequence}
+            mask = torch.ones_like(inputs["input_ids"])
+            states = loaded["model"](**inputs, attention_mask=mask).last_hidden_state
+            vectors.append(head.pooling.of_padded(states, mask, torch.tensor([sequence["prompt_length"]])))
+        return head.embedded(torch.cat(vectors))
 
 
 def _has_sentence_transformers() -> bool:
     return find_spec("sentence_transformers") is not None
-
-
-def _embed_by_files(loaded: Loaded, text: str) -> Tensor:
-    pooling, settings = (
-        json.loads(Path(loaded["folder"], name).read_bytes())
-        for name in ("1_Pooling/config.json", "sentence_bert_config.json")
-    )
-    inputs = loaded["tokenizer"](text, truncation=True, max_length=settings["max_seq_length"], return_tensors="pt")
-    states = loaded["model"](**inputs).last_hidden_state[0]
-    pooled = {
-        "cls_token": states[0],
-        "lasttoken": states[-1],
-        "max_tokens": states.amax(0),
-        "mean_tokens": states.mean(0),
-    }
-    chosen = [vector for flag, vector in pooled.items() if pooling[f"pooling_mode_{flag}"]]
-    return functional.normalize(torch.cat(chosen), dim=0)
 
 
 class SimilarityTask(FileTask):
@@ -140,28 +150,23 @@ class SimilarityTask(FileTask):
     head_methods = ("score_of",)
     outputs_by_sequence = True
     codec: SimilarityCodec
-    options = ("pooling",)
+    options = ("pooling", "query_prefix", "document_prefix")
 
     def head_config(self) -> HeadConfig:
         return SimilarityHead.get_config(self.model.head)
 
     @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
-        scores = np.fromiter((row["label"] for row in rows if "label" in row), float)
-        if not scores.size and settings.batch_size == 1 and all(len(row["texts"]) == 2 for row in rows):
-            raise FinetuneError("Positive pairs take their negatives from the batch, so --batch-size must be above 1.")
         name = str(settings.model)
-        upstream = Upstream(name, max_length=settings.max_length)
-        earlier = None if settings.fresh_head else head_folder(name, SimilarityHead)
-        pooling = settings.pooling or (verified_config(earlier)["pooling"] if earlier else published_pooling(name))
-        head = SimilarityHead(
-            upstream.hidden_size,
-            loss="cosine" if scores.size else "contrastive",
-            pooling=pooling or ("last" if upstream.is_causal else "mean"),
-            score_range=(float(scores.min()), float(scores.max())) if scores.size else (0, 1),
-        )
-        logger.info("Embeddings by %s pooling, with the %s loss.", head.pooling.mode, head.loss)
-        return Model(upstream, head)
+        start = None if settings.fresh_head else _earlier(name, settings) or published_embedder(name)
+        if start is None and (pooling := settings.pooling or published_pooling(name)):
+            start = Embedder({"pooling": pooling})
+        return _built(start or Embedder(), settings, rows)
+
+    @classmethod
+    def rebuild(cls, settings: RunSettings, rows: Rows, checkpoint: Path, head_name: str) -> Model:
+        start = _earlier(str(checkpoint), settings, head_name)
+        return cls.build(settings, rows) if start is None else _built(start, settings, rows)
 
     def rules(self) -> Rules:
         # The body is the whole model and often embeds well already. A larger batch has more negatives.
@@ -178,3 +183,44 @@ class SimilarityTask(FileTask):
             return find_labels(batch.features).tolist()
         counts = batch.features["example_offsets"].diff().tolist()
         return [ids[:count] for ids, count in zip(batch.features["text_ids"].tolist(), counts, strict=True)]
+
+
+def _earlier(name: str, settings: RunSettings, head_name: str = "") -> Embedder | None:
+    """Of a run, a checkpoint or an export. The weights of its layers come later, as those of any trained head."""
+    kind = SimilarityHead if settings.head is None else plugins.find("head", settings.head)
+    if not isinstance(kind, type) or (folder := head_folder(name, kind, head_name)) is None:
+        return None
+    upstreams = module_folders(Path(name))[:1]
+    length = read_json(upstreams[0] / DESCRIPTION, "config")["config"].get("max_length") if upstreams else None
+    return Embedder({key: value for key, value in verified_config(folder).items() if key in _OF_AN_EMBEDDER}, length)
+
+
+def _built(start: Embedder, settings: RunSettings, rows: Rows) -> Model:
+    scores = np.fromiter((row["label"] for row in rows if "label" in row), float)
+    has_negatives = settings.mine_negatives or any(len(row["texts"]) > 2 for row in rows if settings.batch_size == 1)
+    if not scores.size and settings.batch_size == 1 and not has_negatives:
+        raise FinetuneError("Positive pairs take their negatives from the batch, so --batch-size must be above 1.")
+    options: Json = {"loss": "contrastive"}
+    if scores.size:
+        options = {"loss": "cosine", "score_range": (float(scores.min()), float(scores.max()))}
+    if settings.pooling and settings.pooling != start.head.get("pooling"):
+        if start.head.get("layers"):
+            raise FinetuneError(
+                f"The layers of {settings.model} were trained on {start.head['pooling']} pooling. "
+                "Leave --pooling out, or leave the layers out with --fresh-head."
+            )
+        options |= {"pooling": settings.pooling} | ({"pools_prompt": True} if settings.pooling == "attention" else {})
+    given = {"query": settings.query_prefix, "document": settings.document_prefix}
+    options["prompts"] = start.head.get("prompts", {}) | {
+        role: text for role, text in given.items() if text is not None
+    }
+    upstream, head = start.model_parts(str(settings.model), settings.max_length, **options)
+    steps = [f"{head.pooling.mode} pooling", *(layer.kind for layer in head.layers)]
+    facts = ["not normalised"] * (not head.normalize) + ["in lower case"] * head.lower_case
+    facts += [f"{text!r} before each {role}" for role, text in prompts_by_role(head).items()]
+    logger.info("Embeddings by %s, with the %s loss%s.", ", then ".join(steps), head.loss, "; ".join(["", *facts]))
+    return Model(upstream, head)
+
+
+def prompts_by_role(head: SimilarityHead) -> dict[str, str]:
+    return {role: text for role in ("query", "document") if (text := head.prompts.get(role))}
