@@ -65,6 +65,7 @@ class Metadata(TypedDict):
     chat_template: NotRequired[bool]
     kept_head: NotRequired[bool]  # it was trained at the body's rate, and goes on at that
     recipe: NotRequired[dict[str, Any]]  # what was chosen for a run from files; absent for the plain one
+    contrast_version: NotRequired[int]  # 2 has gradient caching, and selects by nDCG
     metric: NotRequired[str]  # the deciding score, where the user chose one
     calibration: NotRequired[Calibration]
     needs_instance: NotRequired[dict[str, str]]  # modules that their classes would build otherwise, and how

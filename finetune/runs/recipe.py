@@ -108,14 +108,18 @@ def with_recipe(model: Model, settings: RunSettings, data: HeadData) -> tuple[Re
     if (saved := model.metadata.get("recipe")) is None:
         return None, None
     choice, rules = Choice(**saved), rules_of(model)
-    if choice == Choice():
+    if settings.heads is not None:
         return Recipe(Objective(), rules, saved), None
     task, held = data.spec.task(model), cast(Rows, data.dev) if choice.joins and data.is_held_out else None
+    objective = task.usual_objective(settings, data.train)
+    saved = saved | ({"mine_negatives": settings.mine_negatives} if "mine_negatives" in task.options else {})
+    if choice == Choice():
+        return Recipe(objective, rules, saved), None
     saved = saved | {"joins": bool(held)}  # a resumed run may have been given a dev file, which is never learnt
     if choice.method == "taught":
         return _taught(model, settings, data, held or [], saved)
     examples = _examples(task, data.train, held or [])
-    objective, rules = task.objective(), dataclasses.replace(rules, fewest_epochs=max(rules.fewest_epochs, 2))
+    rules = dataclasses.replace(rules, fewest_epochs=max(rules.fewest_epochs, 2))
     if held:
         logger.info("Held out: %s.", "; ".join(row.get("origin", "") for row in held), extra=FILE_ONLY)
     if choice.method == "usual":

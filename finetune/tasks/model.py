@@ -68,6 +68,9 @@ class TaskModel:
     def objective(self) -> Objective:
         return Objective()
 
+    def begin(self, checkpoint: Path | None, head_name: str) -> None:
+        """Before a run starts, or goes on from a checkpoint whose release may have trained and scored otherwise."""
+
     def check_stock_head(self) -> None:
         """For `--stock-head`: refuse, before training, a head whose export would need code of its own."""
         counterpart = counterpart_of(self.model.head)
@@ -173,6 +176,10 @@ class FileTask(TaskModel, ABC):
 
         They may be too many to hold, so take passes over them and keep little.
         """
+
+    def usual_objective(self, settings: RunSettings, rows: Rows) -> Objective:
+        """For a run from files, with one head."""
+        return self.objective()
 
     @classmethod
     def rebuild(cls, settings: RunSettings, rows: Rows, checkpoint: Path, head_name: str) -> Model:

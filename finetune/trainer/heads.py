@@ -1,6 +1,7 @@
 """What a trainer needs of a model's task, whether it has one head or several."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from finetune.data.batching import Batcher, Collator
 from finetune.data.mixing import MixedBatcher
@@ -24,6 +25,12 @@ class OneHead:
         self.batcher = self.task.batcher(collate_fn)
         self._evaluators, self.objective = self.task.evaluators(evaluator), self.task.objective()
         self.calibrators = {"": HeadCalibrator(self.task, has_own_collator=collate_fn is not None)}
+        self._has_usual_evaluator = evaluator is None
+
+    def begin(self, checkpoint: Path | None, head_name: str = "") -> None:
+        self.task.begin(checkpoint, head_name)
+        if self._has_usual_evaluator:
+            self._evaluators = self.task.evaluators(None)
 
     def note_metric(self, metric: str | None) -> None:
         """With the model, so that the same score has an interval wherever it is evaluated."""
@@ -58,6 +65,10 @@ class SeveralHeads:
         self._heads = {name: OneHead(model.branch(name), evaluators.get(name)) for name in model.head_names}
         self.batcher: Batcher = MixedBatcher(model, {name: head.batcher for name, head in self._heads.items()})
         self.calibrators = {name: head.calibrators[""] for name, head in self._heads.items()}
+
+    def begin(self, checkpoint: Path | None) -> None:
+        for name, head in self._heads.items():
+            head.begin(checkpoint, name)
 
     def note_metric(self, metric: str | None) -> None:
         for name, head in self._heads.items():

@@ -95,6 +95,8 @@ def assemble(
     run.epoch, run.step_in_epoch = progress.epoch, progress.step_in_epoch
     run.optimizers, hooks_of(run).callbacks = [each.optimizer for each in paces], parts.callbacks
     objective = parts.objective if parts.step is None else objective_of(parts.step, run)
+    if parts.batcher.is_joined:
+        objective.join(windows.encoded_examples, settings.max_tokens)
     objective.prepare(model, runtime)
     repays = compiling.repays(model, total, windows.tokens_a_step() / runtime.processes)
     fast = Acceleration(model, wanted_level(settings, earlier_plan, runtime), precision, runtime, repays, objective)
@@ -127,7 +129,7 @@ def assemble(
         "precision": precision,
     }
     shared |= {"totals": reporter, "average": average, "step_weights": step_weights}
-    shared |= {"objective": objective} if objective.settles else {}
+    shared |= {"objective": objective} if objective.settles or parts.batcher.is_joined else {}
     shared |= {"auxiliary": auxiliary} if auxiliary else {}
     own: dict[str, Stateful] = {"step": backward, "own_step": parts.step or Step()}
     own |= {"gradients": updating} if isinstance(updating, Manual) else {}

@@ -75,6 +75,10 @@ class Judge:
         return is_decisive and progress.evaluated_step == progress.step and self.selection.misses > 0
 
     @property
+    def _fits_a_head(self) -> bool:
+        return self.objective.settles and not self.objective.can_join
+
+    @property
     def _can_score(self) -> bool:
         return self.scorer is not None and not self.progress.has_joined
 
@@ -148,7 +152,7 @@ class Judge:
             return
         if self.stops_early:
             logger.info("Stopping early: %d evaluations brought no better %s.", selection.misses, selection.metric)
-        if selection.best_step == 0 and self.objective.settles and self.settings.keep == "best":
+        if selection.best_step == 0 and self._fits_a_head and self.settings.keep == "best":
             logger.warning(
                 "Training did not improve on the start, the pretrained model with a fitted head, so that is kept."
             )
@@ -173,9 +177,8 @@ class Judge:
         assert selection.saved_folder is not None and selection.saved_step is not None
         logger.warning(
             "Training made the model worse: its %s or its loss is far worse than at the start. It ends here, with the "
-            "model of step %d and a head that is fitted on every row. Check the data, or train anew with a lower --lr "
-            "(lr=).",
-            *(selection.metric, selection.saved_step),
+            "model of step %d%s. Check the data, or train anew with a lower --lr (lr=).",
+            *(selection.metric, selection.saved_step, " and a head that is fitted on every row" * self._fits_a_head),
         )
         self.store.load_best(self.run.model, selection.saved_folder)
         with self.precision.autocast():

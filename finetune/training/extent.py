@@ -23,7 +23,9 @@ def plan_steps(
     if source.length is None and (settings.max_steps is None or settings.epochs is not None):
         source.measure(state["course"].get(_LENGTH) if state else None)
     size = settings.batch_size or defaults.batch_size(source, rules)
-    if settings.max_tokens and (source.holds_batches or batcher.couples_examples):
+    batcher.is_joined &= not source.holds_batches
+    stays_whole = batcher.couples_examples and not batcher.is_joined
+    if settings.max_tokens and (source.holds_batches or stays_whole):
         cause = "the data comes in whole batches" if source.holds_batches else "this loss couples a batch's examples"
         raise FinetuneError(
             f"--max-tokens (max_tokens=) cannot split batches here: {cause}. Make them smaller instead."
@@ -32,7 +34,7 @@ def plan_steps(
         *(source, batcher, size, settings.accumulation_by_epoch or [settings.accumulation_steps], settings.seed),
         *(runtime.rank, runtime.processes, settings.max_tokens),
     )
-    if batcher.couples_examples and not source.holds_batches and settings.accumulation_steps % runtime.processes:
+    if stays_whole and not source.holds_batches and settings.accumulation_steps % runtime.processes:
         logger.warning(
             "This loss couples its examples, so each micro-batch goes whole to one process and some processes wait. "
             "Make accumulation_steps a multiple of %d.",

@@ -45,6 +45,10 @@ class Acceleration:
         if recorder is None or wanted in ("plain", "eager"):
             return
 
+        if objective.can_join and not objective.capturable:  # compiled, the two passes might draw other dropout
+            logger.info("Steps run without CUDA graphs or torch.compile: this loss joins a batch from its parts.")
+            return
+
         several = "there are several processes" if runtime.processes > 1 else None
         by_length = any(each.padding_side is None for each in paths) and "filler would change the model's outputs"
         own_loss = "the training step is one of your own" if is_steered else "this loss has a memory of earlier steps"
