@@ -1,6 +1,6 @@
 """What a training step computes. The loop owns the iteration, and the gradients once they are there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from finetune.data.batching import MicroBatch
 from finetune.data.inference import loss_of_model
 from finetune.model.sequential import Model
 from finetune.runtime.processes import Runtime
-from finetune.schema import Calibration, Json, Pairs, Rules, State
+from finetune.schema import Calibration, Example, Json, Pairs, Rules, State
 
 
 class Loss(NamedTuple):
@@ -48,6 +48,15 @@ class Objective:
 
     settles = False
     """Whether `settle` does anything."""
+
+    can_join = False
+    """Whether it can `join` a batch whose examples are coupled."""
+
+    def join(self, examples: Callable[[], Iterable[Example]], max_tokens: int | None) -> None:
+        """Before `prepare`. `accumulate` then gets a share of each batch, which may be empty, and cuts that up itself.
+
+        `examples` gives those of the whole training data, unless they are encoded as they are drawn.
+        """
 
     def prepare(self, model: Model, runtime: Runtime) -> None:
         """Once, before the first step. A frozen model that is loaded here stays out of the checkpoints."""

@@ -72,6 +72,7 @@ class Batcher:
         upstream = model.upstream
         self._counter = upstream if isinstance(model.head, EmptyHeads) else model.head
         self.couples_examples = any(getattr(module, "couples_examples", False) for module in model)
+        self.is_joined = False  # whether the objective joins such a batch from every process's share
         self._has_stock_loss = (
             isinstance(upstream, Upstream)
             and upstream is self._counter
@@ -99,6 +100,8 @@ class Batcher:
 
     def micro_batches(self, examples: list[Example], max_tokens: int | None = None) -> list[MicroBatch]:
         """One micro-batch, or several where that saves padding or keeps within `max_tokens`."""
+        if self.is_joined:
+            return [self.collate(examples)]
         upstream = self._model.upstream
         # Other upstreams avoid padding by themselves, and show the head the whole micro-batch.
         is_padded = self._has_stock_loss and self.may_cut_by_length and not paths_of(upstream).unpads_batches
@@ -111,7 +114,7 @@ class Batcher:
             return [self.collate(examples)]
         groups = group_by_length(lengths, upstream.group_cost) if is_padded else [list(range(len(examples)))]
         if max_tokens:
-            groups = [part for group in groups for part in _within_budget(group, lengths, max_tokens)]
+            groups = [part for group in groups for part in within_budget(group, lengths, max_tokens)]
         return [self.collate([examples[i] for i in group]) for group in groups]
 
     def prepared(self, batch: MicroBatch, loss_only: bool) -> MicroBatch:
@@ -151,7 +154,7 @@ class Batcher:
         return dataclasses.replace(batch, features=features, targets=targets)
 
     def halve(self, batch: MicroBatch) -> list[MicroBatch] | None:
-        if batch.examples is None or batch.size < 2 or self.couples_examples:
+        if batch.examples is None or batch.size < 2 or (self.couples_examples and not self.is_joined):
             return None
         middle = (batch.size + 1) // 2
         return [self.collate(batch.examples[:middle]), self.collate(batch.examples[middle:])]
@@ -222,7 +225,7 @@ def token_counts(examples: Sequence[Any]) -> list[int] | None:
     return None
 
 
-def _within_budget(members: list[int], lengths: list[int], budget: int) -> list[list[int]]:
+def within_budget(members: list[int], lengths: list[int], budget: int) -> list[list[int]]:
     """An example that is longer than the budget goes alone."""
     parts: list[list[int]] = []
     used = budget

@@ -15,7 +15,7 @@ from finetune.data.workers import owning_workers
 from finetune.errors import FinetuneError
 from finetune.notices import Notices, logger, report_truncation
 from finetune.runtime.randomness import seed_host
-from finetune.schema import count_truncated
+from finetune.schema import Example, count_truncated
 
 _SAMPLED_EXAMPLES = 256
 
@@ -80,6 +80,11 @@ class Windows(Dataset):
         lengths = token_counts(self.source.fetch(Draw(0, ids, None, Position()), range(len(ids)))) or [0]
         return sum(lengths) / len(lengths) * self.items_in_a_step()
 
+    def encoded_examples(self) -> Iterator[Example]:
+        """All of them, or none where they are encoded as they are drawn."""
+        for place in range(self.source.length or 0) if self.source.is_encoded else ():
+            yield from self.source.fetch(Draw(0, [place], None, Position()), [0])
+
     def starting_at(self, step: int, workers: int) -> Generator[Window, None, None]:
         """Windows without end, from the position that the source has sought. Closing ends the workers."""
         while True:
@@ -110,6 +115,9 @@ class Windows(Dataset):
         batches: list[MicroBatch] = []
         truncated = 0
         for slots in self._own_slots(draw):
+            if not slots:
+                batches += [self.batcher.ready(None)] * self.batcher.is_joined
+                continue
             items = self.source.fetch(draw, slots)
             seed_host(self.seed, "collate", step, slots[0])
             if self.source.holds_batches:
@@ -131,13 +139,13 @@ class Windows(Dataset):
         count = len(draw.ids)
         size = 1 if self.source.holds_batches else self.batch_size
         whole = [range(start, min(start + size, count)) for start in range(0, count, size)]
-        if size < self.processes or self.batcher.couples_examples:
+        if not self.batcher.is_joined and (size < self.processes or self.batcher.couples_examples):
             return whole[self.rank :: self.processes]
         # Rows that are encoded as they are drawn have no length until the process that takes them has done that.
         knows_lengths = self.processes > 1 and self.source.is_encoded
         if knows_lengths and (lengths := token_counts(self.source.fetch(draw, range(count)))):
-            return [own for shares in deal_by_tokens(whole, lengths, self.processes) if (own := shares[self.rank])]
-        return [part for slots in whole if (part := slots[self.rank :: self.processes])]
+            return [shares[self.rank] for shares in deal_by_tokens(whole, lengths, self.processes)]
+        return [slots[self.rank :: self.processes] for slots in whole]
 
 
 def deal_by_tokens(batches: Sequence[range], lengths: Sequence[int], processes: int) -> list[list[list[int]]]:

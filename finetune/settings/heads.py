@@ -34,6 +34,8 @@ def settings_by_head(settings: RunSettings) -> dict[str, RunSettings]:
             close = closest_option(unknown[0], ("weight", *_OF_A_HEAD))
             remedy = f"Did you mean {close!r}?" if close else f"A head takes: weight, {', '.join(_OF_A_HEAD)}."
             raise FinetuneError(f"The head {name}: There is no option {unknown[0]!r}. {remedy}")
+        if own.get("mine_negatives", settings.mine_negatives):
+            raise FinetuneError("--mine-negatives is for a model with one head. Leave it out.")
         instead = {"dev_fraction": None} if own.get("dev") else {}
         try:
             found[name] = RunSettings.of(settings.part(RunSettings) | instead | own | {"heads": None})

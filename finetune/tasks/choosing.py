@@ -55,6 +55,8 @@ def choose_task(settings: RunSettings, data: Input) -> TaskSpec:
         # --stock-head is a promise about the export, which is checked for all tasks alike.
         if is_given and name not in (*spec.task.options, "stock_head"):
             raise FinetuneError(f"{flag(name)} does not apply to the task {spec.name}. Leave it out, or check --task.")
+    if settings.mine_negatives and settings.recipe == "plain":
+        raise FinetuneError("--mine-negatives is no part of --recipe plain. Give one of them.")
     if settings.stock_head:
         if spec.name not in BUILT_IN:
             raise FinetuneError(

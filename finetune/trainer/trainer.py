@@ -160,10 +160,11 @@ class Trainer:
                 raise FinetuneError(f"There is nothing to restore in {self._output}. Start the run without restoring.")
             if saved is not None:
                 encode_as_in(saved.folder, self.model)
+            self._heads.begin(saved.folder if saved and saved.state else None)
             parts = self._parts(chosen, runtime)
             loop = assemble(parts, chosen, saved, store, runtime, interruption)
             tell_trackers(parts.callbacks, loop, self._caller.command)
-            self._eval_batch_size = loop.settings.eval_batch_size or loop.settings.batch_size
+            self._eval_batch_size = loop.settings.eval_batch_size or self._for_scoring(loop.windows.batch_size)
             with interruption.listening():
                 store.begin(saved, loop.judge.selection.saved_folder, command=self._caller.command)
                 store.keep_bases(self.model)
@@ -253,13 +254,15 @@ class Trainer:
         for calibrator in self._heads.calibrators.values():
             calibrator.given = (self._caller.folds or {}).get("calibration")
         chooses = not (recipe and recipe.description["joins"])
+        objective, batcher = recipe.objective if recipe else self._heads.objective, self._heads.batcher
+        batcher.is_joined = objective.can_join and self._step is None and not batcher.has_own_collator
         return Parts(
             self.model,
             self._heads.training_data(self._train_data),
-            self._heads.batcher,
+            batcher,
             recipe.rules if recipe else self._heads.rules(),
-            recipe.objective if recipe else self._heads.objective,
-            partial(self._scorer, runtime),
+            objective,
+            partial(self._scorer, runtime, settings),
             self._optimizer,
             [*trackers(settings, self._wandb_config, chooses, self._caller.stage), *task_callbacks, *self._callbacks],
             self._caller.how_to_continue,
@@ -271,7 +274,14 @@ class Trainer:
             calibrators=self._heads.calibrators,
         )
 
-    def _scorer(self, runtime: Runtime, run: Run, batch_size: int, precision: Precision) -> Scorer | None:
+    def _for_scoring(self, batch_size: int) -> int:
+        """A batch that is trained in parts may be far too large to run whole."""
+        return min(batch_size, self._heads.rules().batch_size) if self._heads.batcher.is_joined else batch_size
+
+    def _scorer(
+        self, runtime: Runtime, settings: TrainingSettings, run: Run, batch_size: int, precision: Precision
+    ) -> Scorer | None:
+        batch_size = settings.eval_batch_size or self._for_scoring(batch_size)
         if self._caller.make_scorer is not None:
             return self._caller.make_scorer(run, runtime, batch_size)
         if self._dev_data is None:

@@ -219,6 +219,32 @@ def different_data(output):
     return train(output, tiny.classifier(), tiny.rows(9, seed=rank()))
 
 
+def contrast_rows(count):
+    """Of unlike lengths and numbers of negatives, with no text twice."""
+    words = tiny.VOCABULARY[5:]
+    texts = (" ".join(words[n % 20 :][: 1 + n % 4] + words[: n // 20]) for n in range(100))
+    return [{"texts": [next(texts) for _ in range(2 + row % 3)]} for row in range(count)]
+
+
+def cached_contrast(output):
+    """The last batch leaves a process no share, and the last process alone runs out of memory."""
+
+    def check(module, inputs):
+        if (
+            module.training
+            and rank() == int(os.environ.get("WORLD_SIZE", 1)) - 1
+            and inputs[0]["input_ids"].numel() > 15
+        ):
+            raise torch.OutOfMemoryError("out of memory")
+
+    model = finetune.Model(tiny.upstream(), heads.SimilarityHead(tiny.HIDDEN, loss="contrastive"))
+    model.register_forward_pre_hook(check)
+    optimizer = lambda groups: torch.optim.SGD(groups, lr=0.02)  # noqa: E731
+    return train(
+        output, model, contrast_rows(11), contrast_rows(5), batch_size=5, accumulation_steps=3, optimizer=optimizer
+    )
+
+
 def with_dropout(output, **options):
     options |= {"optimizer": None, "lr": 0.01, "accumulation_steps": 2, "epochs": 3, "eval_steps": 2, "metric": "loss"}
     return train(output, tiny.classifier(dropout=0.1), tiny.rows(17), tiny.rows(5, seed=1), **options)
@@ -287,6 +313,7 @@ ALIKE = [
     unused_parameters,
     bad_example,
     coupled_loss,
+    cached_contrast,
     stream,
     early_stop,
     steered,

@@ -84,6 +84,11 @@ class SimilarityCodec(Codec):
     def embeddable(self, texts: Iterable[str], role: str) -> list[Row]:
         return self._tokenized([{"texts": [text]} for text in texts], role)
 
+    def apart(self, example: Row) -> list[Row]:
+        """An example for each of its texts."""
+        names = [name for name in ("inputs", "prompt_lengths") if name in example]
+        return [{name: [example[name][place]] for name in names} for place in range(len(example["inputs"]))]
+
     def sequences_to_run(self, example: Row) -> Sequence[Example]:
         lengths = example.get("prompt_lengths") or [0] * len(example["inputs"])
         return [each | {"prompt_length": length} for each, length in zip(example["inputs"], lengths, strict=True)]

@@ -18,10 +18,11 @@ from finetune.model.pretrained import auto_class_of_body
 from finetune.model.sequential import Model
 from finetune.model.stock.embedders import Embedder, published_embedder, write_modules
 from finetune.model.stock.networks import Coded, Network, Stock
-from finetune.model.stock.trained_heads import head_folder, published_pooling
+from finetune.model.stock.trained_heads import head_folder, published_pooling, saved_metadata
 from finetune.model.text.tokenization import RowTokenizer
-from finetune.model.upstream import paths_of
+from finetune.model.upstream import Upstream, paths_of
 from finetune.notices import logger
+from finetune.objective import Objective
 from finetune.reading.storage import Rows
 from finetune.schema import HeadConfig, Json, Rules
 from finetune.settings.options import RunSettings
@@ -29,6 +30,8 @@ from finetune.tasks.codec import Arrays
 from finetune.tasks.export import Export, Loaded, Outputs, tokens_in
 from finetune.tasks.model import FileTask
 from finetune.tasks.similarity.codec import SimilarityCodec
+from finetune.tasks.similarity.contrast import CachedContrast
+from finetune.tasks.similarity.negatives import Miner
 from heads.layout import find_labels
 from heads.similarity import SimilarityHead
 from heads.storage import DESCRIPTION, read_json, verified_config
@@ -150,7 +153,7 @@ class SimilarityTask(FileTask):
     head_methods = ("score_of",)
     outputs_by_sequence = True
     codec: SimilarityCodec
-    options = ("pooling", "query_prefix", "document_prefix")
+    options = ("pooling", "query_prefix", "document_prefix", "mine_negatives")
 
     def head_config(self) -> HeadConfig:
         return SimilarityHead.get_config(self.model.head)
@@ -172,6 +175,30 @@ class SimilarityTask(FileTask):
         # The body is the whole model and often embeds well already. A larger batch has more negatives.
         size = 32 if self.codec.is_scored else 64
         return Rules(lr_factor=0.4, head_lr=None, batch_size=size, wanted_steps=700, fewest_epochs=2, most_epochs=6)
+
+    def begin(self, checkpoint: Path | None, head_name: str) -> None:
+        is_earlier = checkpoint is not None and "contrast_version" not in saved_metadata(str(checkpoint), head_name)
+        self.model.metadata.pop("contrast_version", None)
+        if not (is_earlier or self.codec.is_scored):
+            self.model.metadata["contrast_version"] = 2
+
+    def objective(self) -> Objective:
+        return CachedContrast(self.codec, self.batcher()) if self._has_our_contrast else Objective()
+
+    def usual_objective(self, settings: RunSettings, rows: Rows) -> Objective:
+        if not settings.mine_negatives:
+            return self.objective()
+        if not self._has_our_contrast:
+            raise FinetuneError("--mine-negatives needs the task's own loss, which --head replaces. Leave one out.")
+        miner = Miner(self.codec, settings.mine_negatives, rows[0].get("corpus"))
+        return CachedContrast(self.codec, self.batcher(), miner)
+
+    @property
+    def _has_our_contrast(self) -> bool:
+        """A user's module may make more of a batch than its embeddings."""
+        model, names = self.model, ("forward", "_contrastive_loss")
+        is_ours = all(getattr(type(model.head), name) is getattr(SimilarityHead, name) for name in names)
+        return is_ours and len(model) == 2 and type(model.upstream) is Upstream and not self.codec.is_scored
 
     def check_stock_head(self) -> None:
         if self.model.head.pooling.mode == "attention":
@@ -201,6 +228,8 @@ def _built(start: Embedder, settings: RunSettings, rows: Rows) -> Model:
     if not scores.size and settings.batch_size == 1 and not has_negatives:
         raise FinetuneError("Positive pairs take their negatives from the batch, so --batch-size must be above 1.")
     options: Json = {"loss": "contrastive"}
+    if scores.size and settings.mine_negatives:
+        raise FinetuneError("--mine-negatives is for positive pairs, and these pairs have scores. Leave it out.")
     if scores.size:
         options = {"loss": "cosine", "score_range": (float(scores.min()), float(scores.max()))}
     if settings.pooling and settings.pooling != start.head.get("pooling"):
