@@ -66,6 +66,7 @@ class Metadata(TypedDict):
     kept_head: NotRequired[bool]  # it was trained at the body's rate, and goes on at that
     recipe: NotRequired[dict[str, Any]]  # what was chosen for a run from files; absent for the plain one
     contrast_version: NotRequired[int]  # 2 has gradient caching, and selects by nDCG
+    is_published: NotRequired[bool]  # of an embedding model that was opened as it is
     metric: NotRequired[str]  # the deciding score, where the user chose one
     calibration: NotRequired[Calibration]
     needs_instance: NotRequired[dict[str, str]]  # modules that their classes would build otherwise, and how

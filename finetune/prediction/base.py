@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from finetune.errors import FinetuneError
 from finetune.files import destinations
 from finetune.notices import Notices, logger, report_truncation
@@ -15,6 +17,7 @@ from finetune.prediction import label_studio
 from finetune.prediction.evaluation import Evaluation, Request, Scoring, evaluated
 from finetune.prediction.files import write_predictions, writing_output
 from finetune.reading.earlier import reading_as_earlier
+from finetune.reading.formats.beir import beir_folder
 from finetune.reading.inputs import Input, absolute, names_in
 from finetune.reading.reader import Reader
 from finetune.reading.storage import Rows, in_chunks
@@ -80,13 +83,19 @@ class BasePredictor(ABC):
             return tasks.write(self._predicted(rows, options, tasks.needs), given.tool, file)
 
     def rank(self, query: str, candidates: Iterable[str]) -> list[Record]:
-        """For a ranking model: the `index`, `text` and `score` of each candidate, the best first."""
-        if self._task_name != "ranking":
-            raise FinetuneError("rank needs a model that was trained with the task ranking. Use predict.")
+        """The `index`, `text` and `score` of each candidate, the best first. An embedding model's is the cosine."""
+        if self._task_name not in ("ranking", "similarity"):
+            raise FinetuneError("rank needs a model for the task ranking or similarity. Use predict.")
         if isinstance(candidates, str):
             raise FinetuneError("rank takes a query and a list of candidates.")
         texts = list(candidates)
-        records = enumerate(self.predict([(query, text) for text in texts]))
+        if self._task_name == "ranking":
+            records = enumerate(self.predict([(query, text) for text in texts]))
+        else:
+            embedded = self.predict([query], embed_as="query") + self.predict(texts, embed_as="document")
+            vectors = np.array([each["embedding"] for each in embedded])
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+            records = enumerate({"score": cosine} for cosine in (vectors[1:] @ vectors[0]).tolist())
         return sorted(({"index": i, "text": texts[i], **each} for i, each in records), key=lambda each: -each["score"])
 
     def evaluate(
@@ -115,7 +124,7 @@ class BasePredictor(ABC):
     def _decoded(self, examples: list, options: Json, notes_novelty: bool) -> list[Record]: ...
 
     @abstractmethod
-    def _scoring(self, request: Request) -> AbstractContextManager[Scoring]: ...
+    def _scoring(self, request: Request, data: object) -> AbstractContextManager[Scoring]: ...
 
     @abstractmethod
     def _reader(self) -> Reader: ...
@@ -129,7 +138,7 @@ class BasePredictor(ABC):
 
     def _evaluated(self, data: object, request: Request, reading: Json) -> Evaluation:
         def score(rows: object) -> Evaluation:
-            with self._scoring(request) as scoring:
+            with self._scoring(request, rows) as scoring:
                 return evaluated(scoring, rows, request)
 
         if request.min_precision is not None:
@@ -137,7 +146,8 @@ class BasePredictor(ABC):
         are_names = names_in(data) and not self._takes_rows_as_they_are
         if isinstance(data, str | os.PathLike) or hasattr(data, "iloc") or are_names:
             for name in (name for name in names_in(data) or () if absolute(name) in self._trained_on):
-                logger.warning("The model was trained on %s, so its scores there are too high.", name)
+                if beir_folder(name) != (Path(name), ""):  # of which the test split is taken
+                    logger.warning("The model was trained on %s, so its scores there are too high.", name)
             return self._of_file(data, ReadingSettings.of(reading), score)
         if reading:
             raise FinetuneError(f"{', '.join(reading)}: these options are for files, but rows were given.")

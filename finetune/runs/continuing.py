@@ -44,7 +44,14 @@ def check_base_model(settings: RunSettings) -> None:
     data = [
         name
         for each in settings_by_head(settings).values()
-        for name in (*(each.train or ()), *(each.dev or ()), *(each.unlabelled or ()), each.test, each.label_names)
+        for name in (
+            *(each.train or ()),
+            *(each.dev or ()),
+            *(each.unlabelled or ()),
+            each.test,
+            each.label_names,
+            each.corpus,
+        )
         if name is not None
     ]
     # A run that goes on from a checkpoint has what it needs, and its --model may be a part of itself.
@@ -124,7 +131,8 @@ def _with_absolute_paths(settings: RunSettings) -> Json:
             command[name] = str(Path(value).absolute())
     for name in ("train", "dev", "unlabelled"):
         command[name] = command[name] and list(map(absolute, command[name]))
-    command["test"] = settings.test and absolute(settings.test)
+    for name in ("test", "corpus"):
+        command[name] = command[name] and absolute(command[name])
     for name in ("task", "head"):
         command[name] = command[name] and plugins.absolute(command[name])
     if settings.search is not None:

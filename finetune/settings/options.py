@@ -243,6 +243,7 @@ class ReadingSettings(Settings):
     sheet: str | None = option(
         None, "a workbook's sheet, by name or number; by default the first with a table", metavar="NAME"
     )
+    corpus: str | None = option(None, "similarity: more documents to search among", metavar="FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,7 +265,6 @@ class JobSettings(Settings):
     unlabelled: tuple[str, ...] | None = option(
         None, "more texts, without labels, for a classifier or a --teacher", metavar="FILE"
     )
-    corpus: str | None = option(None, "similarity: more documents to search among", metavar="FILE")
     teacher: str | None = option(
         None, "classification, multilabel: a trained model from whose probabilities to learn", metavar="RUN"
     )

@@ -159,6 +159,9 @@ class FileTask(TaskModel, ABC):
     trains_on_hold_out: ClassVar[bool] = True
     """Whether a small hold-out is worth more as training data than for choosing a model."""
 
+    scores_the_start: ClassVar[bool] = False
+    """Whether the model can do the task before any training, so that a run shows that score."""
+
     def __init_subclass__(cls) -> None:
         given = {name for base in cls.__mro__ if base not in FileTask.__mro__ for name in vars(base)}
         if "name" in given and (lacking := {"codec_class", "export_class", "head_class"} - given):
