@@ -9,7 +9,7 @@ from evaluators.multilabel import MultilabelEvaluator
 from evaluators.qa import QAEvaluator
 from evaluators.ranking import RankingEvaluator
 from evaluators.regression import RegressionEvaluator
-from evaluators.similarity import RetrievalEvaluator, SimilarityEvaluator
+from evaluators.similarity import RetrievalEvaluator, SearchEvaluator, SimilarityEvaluator
 from evaluators.tagging import TaggingEvaluator
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "RegressionEvaluator",
     "RetrievalEvaluator",
     "SavePredictions",
+    "SearchEvaluator",
     "SimilarityEvaluator",
     "TaggingEvaluator",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from evaluators.base import Evaluator, Scores
 from evaluators.regression import correlations
 
 _MOST_COSINES_AT_ONCE = 1 << 22
+
+SEARCH_DEPTH = 100
+"""The documents that a search gives for a query."""
 
 
 class SimilarityEvaluator(Evaluator):
@@ -41,6 +44,42 @@ class RetrievalEvaluator(Evaluator):
         spans = (record["rank"] + np.arange(record["ties"] + 1) for record in predictions)
         scores = [[(1 / ranks).mean(), *((ranks <= k).mean() for k in self.ks)] for ranks in spans]
         return dict(zip(names, np.mean(scores, axis=0).tolist(), strict=True))
+
+
+class SearchEvaluator(Evaluator):
+    """trec_eval's nDCG@10, reciprocal rank and recall at each of `ks`, as means over the queries.
+
+    There is a pair for each relevant document of a query. Its reference has the `query` and the `relevance`, which is
+    nDCG's gain. Its prediction has the `position` among the first 100 results or None, and the `documents` searched.
+    """
+
+    resamples = 20
+
+    def __init__(self, metric: str = "ndcg_at_10", ks: Sequence[int] = (1, 5, 10, SEARCH_DEPTH)) -> None:
+        if max(ks, default=0) > SEARCH_DEPTH:
+            raise ValueError(f"A search gives {SEARCH_DEPTH} documents, so no k may be larger.")
+        self.metric, self.ks = metric, tuple(ks)
+
+    def evaluate(self, predictions: Sequence, references: Sequence) -> Scores:
+        found: dict[Hashable, dict[Hashable, tuple[float, float]]] = defaultdict(dict)
+        for place, (record, reference) in enumerate(zip(predictions, references, strict=True)):
+            hit = record["position"] or math.inf, reference["relevance"]
+            found[reference["query"]][reference.get("document", place)] = hit  # a repeated row counts once
+        names = ["ndcg_at_10", "mrr", *(f"recall_at_{k}" for k in self.ks)]
+        means = [math.nan] * len(names)
+        if predictions and all(record["rank"] is not None for record in predictions):  # or an embedding is not finite
+            means = np.mean([self._of_a_query(list(each.values())) for each in found.values()], axis=0).tolist()
+        documents = max((record["documents"] for record in predictions), default=0)
+        return dict(zip(names, means, strict=True)) | {"queries": len(found), "documents": documents}
+
+    def _of_a_query(self, hits: list[tuple[float, float]]) -> list[float]:
+        positions, gains = zip(*hits, strict=True)
+        ndcg = _dcg_at_10(hits) / _dcg_at_10(enumerate(sorted(gains, reverse=True), 1))
+        return [ndcg, 1 / min(positions), *(sum(each <= k for each in positions) / len(hits) for k in self.ks)]
+
+
+def _dcg_at_10(hits: Iterable[tuple[float, float]]) -> float:
+    return sum(gain / math.log2(position + 1) for position, gain in hits if position <= 10)
 
 
 def rank_positives(embeddings: Sequence[np.ndarray], ids: Sequence[Sequence[Hashable]]) -> list[dict[str, int | None]]:

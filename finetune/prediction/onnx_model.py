@@ -105,8 +105,9 @@ class OnnxPredictor(BasePredictor):
         return self._codec.decode(self._outputs(examples, notes_novelty), examples, **options) if examples else []
 
     @contextmanager
-    def _scoring(self, request: Request) -> Iterator[Scoring]:
+    def _scoring(self, request: Request, data: object) -> Iterator[Scoring]:
         codec = copy.copy(self._codec)
+        codec.suit(data)
         evaluators = evaluators_for(request.evaluator, codec.evaluator)
         if any(each.needs != "decoded" for each in evaluators.values()):
             raise FinetuneError("An ONNX export gives no loss or raw outputs to score. Choose another evaluator.")
@@ -193,13 +194,16 @@ class _Scorer(PairScorer):
                 raise FinetuneError("No row has anything to score. Check the rows.")
             report_truncation(count_truncated(examples), len(examples), "evaluation")
             tell_of_groups(rows)
-            pairs = codec.pairs(self._outputs(examples), list(map(codec.target_of, examples)), examples)
-            inferred = Inferred(list(zip(pairs)), [], Parts(np.zeros(0, int), 0), rows, examples)
+            inferred = self.completed(self._infer(examples)._replace(rows=rows), codec, self._infer)
             if not scores:
                 self.look_at(inferred)
             found = self.scores_of([inferred], calibrates=False, is_trial=False)
             scores |= {prefix + name: value for name, value in found.items()}
         return scores
+
+    def _infer(self, examples: list[Row]) -> Inferred:
+        pairs = self._codec.pairs(self._outputs(examples), list(map(self._codec.target_of, examples)), examples)
+        return Inferred(list(zip(pairs)), [], Parts(np.zeros(0, int), 0), (), examples)
 
 
 def _padded(rows: Sequence[Sequence[int]], fill: int = 0) -> np.ndarray:

@@ -71,9 +71,10 @@ class Predictor(BasePredictor):
         return named
 
     @contextmanager
-    def _scoring(self, request: Request) -> Iterator[Scoring]:
+    def _scoring(self, request: Request, data: object) -> Iterator[Scoring]:
         task = copy.copy(self._task)
         task.codec = copy.copy(task.codec)
+        task.codec.suit(data)
         runtime = Runtime(str(next(self.model.parameters()).device), alone=True)
         evaluators = task.evaluators(request.evaluator)
         conditions = Conditions(runtime, self._batch_size, self._precision.autocast)

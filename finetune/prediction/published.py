@@ -32,7 +32,7 @@ def published_model(name: str) -> Model:
     config, found = read_config(name), published_class(name)
     if found is None and is_embedder(name) and (embedder := published_embedder(name)):
         model = Model(*embedder.model_parts(name, None, loss="contrastive"))
-        model.metadata["task"] = "similarity"
+        model.metadata |= {"task": "similarity", "is_published": True}
         logger.info("%s is a sentence-transformers model, for the task similarity.", name)
         return model.eval()
     try:

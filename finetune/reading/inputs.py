@@ -14,7 +14,7 @@ from finetune.errors import FinetuneError
 from finetune.notices import logger, recording
 from finetune.reading.column_names import folded, list_columns
 from finetune.reading.earlier import is_earlier
-from finetune.reading.formats import hub, sheets, typed
+from finetune.reading.formats import beir, hub, sheets, typed
 from finetune.reading.formats.files import File
 from finetune.reading.formats.folders import open_folder
 from finetune.reading.formats.grids import Grid, grid_table
@@ -48,6 +48,10 @@ class Input:
                 self._parts = [part for name in names for part in self._open(name, role)]
             except OSError as error:
                 raise FinetuneError(f"{self.name:.200} cannot be read: {error.strerror}. Check the path.") from None
+        if len(self._parts) > 1 and any(isinstance(each, Table) and each.format == beir.FORMAT for each in self._parts):
+            raise FinetuneError(
+                f"{self.name}: a folder in BEIR's layout cannot be read with other data. Give it alone."
+            )
         texts = [part for part in self._parts if isinstance(part, TextFile)]
         warn_of_guesses(texts, settings.encoding)
         if len(self._parts) > 1:
@@ -91,6 +95,9 @@ class Input:
     def _open(self, name: str, role: str) -> list[Part]:
         if name == STANDARD_INPUT:
             return [self._part(File.copy_of(sys.stdin.buffer, "standard input"))]
+        if beir.beir_folder(name):
+            plain = ReadingSettings(encoding=self.settings.encoding)
+            return [beir.beir_table(name, role, lambda path: Input(path, plain, labelled=False).table())]
         if hub.is_saved_data_set(name) or hub.is_hub_name(name):
             return [hub.data_set_table(name, role)]
         if Path(name).is_dir():
@@ -130,6 +137,8 @@ class Input:
 
     def _joined(self, known_columns: Sequence[str]) -> Table:
         first = self._table_of(self._parts[0], known_columns)
+        if first.format == beir.FORMAT:
+            return first
         if len(self._parts) == 1:
             return adapted(first, known_columns, self._labelled)
         parts = [first, *(self._table_of(part, [*known_columns, *first.columns]) for part in self._parts[1:])]
@@ -164,7 +173,7 @@ def is_pipe(name: str) -> bool:
 def could_exist(name: str) -> bool:
     """A quick check, before the slow start of a run."""
     try:
-        is_local = Path(name).exists() or _matches(name) or _file_and_split(name)
+        is_local = Path(name).exists() or _matches(name) or _file_and_split(name) or beir.beir_folder(name)
         return bool(is_local) or hub.is_saved_data_set(name) or hub.is_hub_name(name)
     except OSError:
         return False

@@ -13,6 +13,7 @@ from finetune.errors import FinetuneError
 from finetune.notices import Notices, logger
 from finetune.reading.column_names import folded, list_columns
 from finetune.reading.columns import chosen_column, column_named
+from finetune.reading.formats import beir
 from finetune.reading.holdout import folds_of, hold_out
 from finetune.reading.inputs import Input
 from finetune.reading.storage import Rows, collect
@@ -36,6 +37,7 @@ class Sample:
 
     data: Input
     find_architecture: Callable[[], str] | None = None  # slow, and only language tasks ask
+    is_embedder: Callable[[], bool] = bool  # whether the model is a sentence-transformers one
 
     @property
     def settings(self) -> ReadingSettings:
@@ -68,6 +70,7 @@ class Reader(ABC):
     """The key of what should be equal in rows with the same text, if anything should."""
 
     has_classes: ClassVar[bool] = False
+    takes_corpus: ClassVar[bool] = False
     has_precedence: ClassVar[bool] = False
     """Whether its claim on a file outweighs those of others."""
 
@@ -85,6 +88,8 @@ class Reader(ABC):
 
     def read(self, data: Input, known: Json) -> Reading:
         """All rows, with their labels."""
+        if data.settings.corpus and not self.takes_corpus:
+            raise FinetuneError("--corpus is for the task similarity. Leave it out, or check --task.")
         stream, decided = self.stream(data, known, labelled=True)
         self._warn_of_other_columns(data, known, decided)
         labels = Counter[str]()
@@ -100,6 +105,8 @@ class Reader(ABC):
 
     def inputs(self, data: Input, known: Json) -> Iterator[Row]:
         """A row for each thing to predict."""
+        if data.settings.corpus:
+            raise FinetuneError("--corpus is for training and scoring, not for predicting. Leave it out.")
         stream, decided = self.stream(data, known, labelled=False)
         self._warn_of_other_columns(data, known, decided)
         return stream
@@ -146,7 +153,7 @@ class Reader(ABC):
         return folds_of(rows, count, seed, self.split_key)
 
     def _warn_of_other_columns(self, data: Input, known: Json, decided: Json) -> None:
-        if not known or data.settings.text_column or data.columns in ([], ["1"]):
+        if not known or data.settings.text_column or data.columns in ([], ["1"]) or data.format == beir.FORMAT:
             return
         trained, taken = self.text_columns(known), self.text_columns(decided)
         if not all(map(str.isdecimal, trained)) and not set(map(folded, taken)) <= set(map(folded, trained)):

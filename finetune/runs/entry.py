@@ -92,7 +92,13 @@ def resumed_settings(place: str, options: Json) -> RunSettings:
 def _by_name(options: Json, prefix: str = "") -> Json:
     """With a file or a name for each object, as a command would have."""
     named = dict(options)
-    for name, role in (("train", "train"), ("dev", "dev"), ("test", "test"), ("unlabelled", "train")):
+    for name, role in (
+        ("train", "train"),
+        ("dev", "dev"),
+        ("test", "test"),
+        ("unlabelled", "train"),
+        ("corpus", "train"),
+    ):
         if named.get(name) is not None and names_in(named[name]) is None and not _lists_files(named[name]):
             named[name] = file_of(named[name], role)
     for kind in typing.get_args(plugins.Kind):
@@ -113,7 +119,7 @@ def _lists_files(given: object) -> bool:
 
 def _check_files(settings: RunSettings, head: str) -> None:
     files = [(name, path) for name in ("train", "dev", "unlabelled") for path in getattr(settings, name) or ()]
-    for name, path in (*files, ("test", settings.test), ("label_names", settings.label_names)):
+    for name, path in (*files, *((name, getattr(settings, name)) for name in ("test", "label_names", "corpus"))):
         if path not in (None, STANDARD_INPUT) and not could_exist(str(path)):
             given = f"{name} in [heads.{head}], which is relative to the working folder" if head else flag(name)
             raise FinetuneError(f"There is no file {path}. Check the path given to {given}.")

@@ -41,6 +41,8 @@ def run(settings: RunSettings, splits: Splits, caller: Caller) -> Result:
         model.head.get_buffer(name).fill_(value)
     recipe, examples = with_recipe(model, settings, next(iter(splits.heads.values())))
     chosen = {"head_lr": _head_lr(settings, rules_of(model))} | ({"patience": 0} if examples and examples.late else {})
+    if (only := splits.heads.get("")) and only.dev and only.spec.task.scores_the_start:
+        chosen["eval_at_start"] = True
     result = trainer_for(
         dataclasses.replace(caller, recipe=recipe),
         model,

@@ -24,6 +24,10 @@ class Finisher(Protocol):
     def finish(self, pairs: Pairs) -> Pairs: ...
 
 
+class Completer(Protocol):
+    def completed(self, pairs: Pairs, rows: Sequence[Row], run: Callable[[list[Row]], Pairs]) -> Pairs: ...
+
+
 class Scorer(ABC):
     """What the loop needs of an evaluation."""
 
@@ -138,6 +142,17 @@ class PairScorer(Scorer):
         if self.takes_samples:
             self.samples = list(map(plain_scores, _samples_of(scored)))
         self.pick()
+
+    def completed(self, inferred: Inferred, codec: Completer, infer: Callable[[list[Row]], Inferred]) -> Inferred:
+        if "decoded" not in self._needs or not 0 < len(inferred.records) == len(inferred.rows):
+            return inferred
+        place, pairs = self._needs.index("decoded"), self._pairs(inferred, "decoded")
+        if (found := codec.completed(pairs, inferred.rows, lambda more: self._pairs(infer(more), "decoded"))) is pairs:
+            return inferred
+        records = [
+            (*each[:place], pair, *each[place + 1 :]) for each, pair in zip(inferred.records, found, strict=True)
+        ]
+        return inferred._replace(records=records)
 
     def _pairs(self, inferred: Inferred, needs: str) -> Pairs:
         place = self._needs.index(needs)

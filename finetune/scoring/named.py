@@ -16,6 +16,7 @@ BUILT_IN = {
     "qa": evaluators.QAEvaluator,
     "similarity": evaluators.SimilarityEvaluator,
     "retrieval": evaluators.RetrievalEvaluator,
+    "search": evaluators.SearchEvaluator,
     "ranking": evaluators.RankingEvaluator,
     "perplexity": evaluators.PerplexityEvaluator,
     "generation": evaluators.GenerationEvaluator,

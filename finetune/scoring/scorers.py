@@ -22,7 +22,7 @@ from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import seed_all
 from finetune.schema import Row, Scores, count_truncated
 from finetune.scoring.intervals import Parts
-from finetune.scoring.judging import Finisher, Inferred, PairScorer, tell_of_groups
+from finetune.scoring.judging import Completer, Finisher, Inferred, PairScorer, tell_of_groups
 
 _PARTS_FOR_A_LOSS = 20
 
@@ -30,8 +30,14 @@ _PARTS_FOR_A_LOSS = 20
 class Decoder(Finisher, Protocol):
     """What scoring needs of a task."""
 
+    @property
+    def codec(self) -> Completer: ...
     def pairs_for(self, evaluator: Evaluator) -> Decode: ...
     def ignores_output(self, batch: MicroBatch) -> bool: ...
+
+
+class _Stopped(Exception):
+    pass
 
 
 class Conditions(NamedTuple):
@@ -107,9 +113,16 @@ class DevScorer(PairScorer):
             return _DevSet(items, False, rows, [row for row in rows for _ in self._batcher.encode([row])])
 
     def _score_all(self, sets: Mapping[str, _DevSet], should_stop: Callable[[], bool], is_trial: bool) -> Scores | None:
+        def whole(dev_set: _DevSet) -> Inferred:
+            if (found := self._infer(dev_set, should_stop)) is None:
+                raise _Stopped
+            return found
+
         scores: Scores = {}
         for number, (prefix, dev_set) in enumerate(sets.items()):
-            if (inferred := self._infer(dev_set, should_stop)) is None:
+            try:
+                inferred = self.completed(whole(dev_set), self._decoder.codec, lambda more: whole(_DevSet(more, False)))
+            except _Stopped:
                 return None
             decides = not number and not is_trial
             found = self._runtime.on_main(partial(self.scores_of, [inferred], self._calibrates and decides, is_trial))

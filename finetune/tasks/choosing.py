@@ -7,7 +7,9 @@ from finetune.errors import FinetuneError
 from finetune.model.plain import PlainModel
 from finetune.model.pretrained import architecture_of
 from finetune.model.sequential import Model
+from finetune.model.stock.embedders import is_embedder
 from finetune.model.stock.heads import check_stock_options
+from finetune.model.stock.trained_heads import head_folder
 from finetune.model.upstream import pretrained_location
 from finetune.reading.inputs import Input
 from finetune.reading.reader import Sample
@@ -15,6 +17,7 @@ from finetune.settings.options import RunSettings, TaskSettings, flag
 from finetune.tasks.model import PlainTask, TaskModel
 from finetune.tasks.own.model import own_spec
 from finetune.tasks.spec import BUILT_IN, TaskSpec, recognised_task
+from heads import SimilarityHead
 
 
 def task_of(model: Model) -> TaskModel:
@@ -46,10 +49,15 @@ def spec_named(name: str) -> TaskSpec:
     return BUILT_IN.get(name) or own_spec(name)
 
 
+def _embeds(name: str) -> bool:
+    return head_folder(name, SimilarityHead) is not None or is_embedder(name)
+
+
 def choose_task(settings: RunSettings, data: Input) -> TaskSpec:
     """The task that was asked for, or else the one that the training file points to."""
     architecture = cache(lambda: architecture_of(pretrained_location(str(settings.model), verify=False)))
-    spec = spec_named(settings.task or recognised_task(Sample(data, architecture)))
+    sample = Sample(data, architecture, lambda: settings.model is not None and _embeds(settings.model))
+    spec = spec_named(settings.task or recognised_task(sample))
     for name, default in TaskSettings().part(TaskSettings).items():
         is_given = getattr(settings, name) != default and (name, getattr(settings, name)) != ("label_smoothing", 0)
         # --stock-head is a promise about the export, which is checked for all tasks alike.

@@ -3,7 +3,7 @@
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -114,6 +114,13 @@ class Codec(ABC):
     def target_of(self, example: Row) -> Any:
         """As `pairs` takes it, where no batch has collated it."""
         return None if (target := example.get("labels", example.get("label"))) is None else np.asarray(target)
+
+    def suit(self, data: object) -> None:  # noqa: B027
+        """Before a copy of it scores this data."""
+
+    def completed(self, pairs: Pairs, rows: Sequence[Row], run: Callable[[list[Row]], Pairs]) -> Pairs:
+        """The pairs of a whole set, where they depend on more examples, which `run` takes. Called on every process."""
+        return pairs
 
     def calibrate(self, pairs: Pairs) -> dict[str, float]:
         """What depends on the whole dev set, such as a threshold, by the name of the head's buffer that keeps it."""

@@ -1,6 +1,7 @@
 """Reads a folder in BEIR's layout: a corpus, queries, and under `qrels` the judgements of each split."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,6 +104,9 @@ def _qrels(folder: Path, split: str, role: str) -> Path:
 
 def _judgements(table: Table) -> Iterator[tuple[tuple[str, str], tuple[Place, float]]]:
     """By query and document. Without names, the columns are those of BEIR, or TREC's with one more in second place."""
+    if table.columns == ["1"] and len(str(table.head[0]["1"]).split()) == 4:  # TREC's, with spaces
+        table = table.expanded(lambda _, cells: [dict(zip("1234", str(cells["1"]).split(), strict=False))])
+        table = replace(table, columns=list("1234"))
     columns = [first_named(table.columns, names) for names in _OF_A_JUDGEMENT]
     if not table.has_header and len(table.columns) in (3, 4):
         columns = [table.columns[0], *table.columns[-2:]]

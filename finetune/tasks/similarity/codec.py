@@ -1,19 +1,20 @@
 """Texts that are read apart, and their embeddings' cosines."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
 from evaluators import Evaluator
-from evaluators.similarity import RetrievalEvaluator, SimilarityEvaluator, rank_positives
+from evaluators.similarity import RetrievalEvaluator, SearchEvaluator, SimilarityEvaluator, rank_positives
 from finetune.digest import digest
 from finetune.errors import FinetuneError
-from finetune.notices import noticing
-from finetune.schema import Example, Pairs, Record, Row, Scored, Shown
+from finetune.notices import noticing, report_truncation
+from finetune.schema import Example, Pairs, Record, Row, Scored, Shown, count_truncated
 from finetune.tasks.codec import Arrays, Codec, texts_of
 from finetune.tasks.shared.mistakes import largest_errors, worst
 from finetune.tasks.similarity.reader import number
+from finetune.tasks.similarity.searching import Judgement, searched, searched_with_corpus
 
 _ROLES = ("query", "document")
 _NO_PROMPT = (
@@ -27,6 +28,9 @@ class SimilarityCodec(Codec):
 
     options = ("embed_as",)
     prefixes: Mapping[str, str] = {}  # by role, in place of the head's prompts
+    selects_by_mrr = False  # as a run of an earlier release did
+    _has_scores: bool | None = None  # where the rows are of another kind than the head's
+    _told_of_cuts = False
 
     def encode(self, rows: Sequence[Row]) -> list[Row]:
         examples = self._tokenized([self._checked(row) for row in rows])
@@ -36,17 +40,44 @@ class SimilarityCodec(Codec):
         return examples
 
     def evaluator(self) -> Evaluator:
-        return SimilarityEvaluator() if self.is_scored else RetrievalEvaluator()
+        if self.is_scored:
+            return SimilarityEvaluator()
+        return RetrievalEvaluator() if self.selects_by_mrr else SearchEvaluator()
+
+    def suit(self, data: object) -> None:
+        """Any model can search a corpus, and one that was not trained here takes either kind of rows."""
+        row = data[0] if isinstance(data, Sequence) and len(data) else None
+        if isinstance(row, Mapping) and ("corpus" in row or self.saved.get("is_published")):
+            self._has_scores = row.get("label", row.get("score")) is not None
 
     def decode(self, outputs: Arrays, examples: Sequence[Row] = (), **options: int) -> list[Record]:
         return list(map(self._record, outputs))
 
     def pairs(self, outputs: Arrays, targets: Arrays, examples: Sequence[Row]) -> Pairs:
         units = list(map(self.of_length_one, outputs))
-        return super().pairs([float(a @ b) for a, b in units] if self.is_scored else units, targets, examples)
+        if self.is_scored:
+            return super().pairs([float(a @ b) for a, b in units], targets, examples)
+        texts = [each["texts"][0] if isinstance(each, Mapping) and "texts" in each else None for each in examples]
+        return list(zip(units, zip(targets, texts or [None] * len(units), strict=True), strict=True))
+
+    def completed(self, pairs: Pairs, rows: Sequence[Row], run: Callable[[list[Row]], Pairs]) -> Pairs:
+        if self.is_scored or not (isinstance(rows[0], Mapping) and "corpus" in rows[0]):
+            return pairs
+        counts = np.zeros(2, int)
+
+        def embed(texts: list[str]) -> np.ndarray:
+            examples = self.embeddable(texts, "document")
+            counts[:] += count_truncated(examples), len(examples)
+            return np.concatenate([vectors for vectors, _ in run(examples)])
+
+        found = searched_with_corpus(rows, [vectors for vectors, _ in pairs], embed)
+        if not self._told_of_cuts:
+            report_truncation(int(counts[0]), int(counts[1]), "more corpus")
+            self._told_of_cuts = True
+        return found
 
     def target_of(self, example: Row) -> object:
-        return example["label" if self.is_scored else "text_ids"]
+        return example.get("label" if self.is_scored else "text_ids")
 
     def score_of(self, cosine: float) -> float:
         """A cosine in the units of the training scores."""
@@ -62,9 +93,13 @@ class SimilarityCodec(Codec):
         return worst("positives", ranks, self, scored, lambda _: {"predicted": None, "expected": None})
 
     def finish(self, pairs: Pairs) -> Pairs:
-        if self.is_scored:
+        if self.is_scored or isinstance(pairs[0][0], Mapping):  # the corpus has been searched
             return pairs
-        return [(record, {"rank": 1}) for record in rank_positives(*zip(*pairs, strict=True))]
+        judgements = [Judgement(text or ids[0], vectors, ids) for vectors, (ids, text) in pairs]
+        ranks = rank_positives([each.vectors for each in judgements], [each.names for each in judgements])
+        return [
+            (record | rank, reference) for (record, reference), rank in zip(searched(judgements), ranks, strict=True)
+        ]
 
     def encode_inputs(self, inputs: Sequence[object], **options: int) -> list[Row]:
         rows, role = list(map(self.as_row, inputs)), cast(str | None, options.get("embed_as"))
@@ -109,7 +144,7 @@ class SimilarityCodec(Codec):
 
     @property
     def is_scored(self) -> bool:
-        return self.head["loss"] == "cosine"
+        return self.head["loss"] == "cosine" if self._has_scores is None else self._has_scores
 
     def _tokenized(self, rows: list[Row], role: str | None = None) -> list[Row]:
         """`role` is that of a text alone. An example's `texts` stay as they were given."""
@@ -165,6 +200,8 @@ class SimilarityCodec(Codec):
                 f"{where}: the contrastive loss takes an anchor, its positive and any negatives, without a score. "
                 "For scored pairs, give the head loss='cosine'."
             )
+        if "corpus" in row:  # so that a run notices if these change
+            return {"texts": texts, "for_decoding": {"corpus": row["corpus"]["digest"], "gain": row.get("relevance")}}
         return {"texts": texts}
 
 

@@ -1,5 +1,6 @@
 """An upstream whose pooled states are the embedding, and its export for sentence-transformers."""
 
+import dataclasses
 from collections.abc import Mapping
 from functools import cached_property
 from importlib.util import find_spec
@@ -151,7 +152,7 @@ class SimilarityTask(FileTask):
     name = "similarity"
     codec_class, export_class, head_class = SimilarityCodec, SimilarityExport, SimilarityHead
     head_methods = ("score_of",)
-    outputs_by_sequence = True
+    outputs_by_sequence = scores_the_start = True
     codec: SimilarityCodec
     options = ("pooling", "query_prefix", "document_prefix", "mine_negatives")
 
@@ -174,10 +175,14 @@ class SimilarityTask(FileTask):
     def rules(self) -> Rules:
         # The body is the whole model and often embeds well already. A larger batch has more negatives.
         size = 32 if self.codec.is_scored else 64
-        return Rules(lr_factor=0.4, head_lr=None, batch_size=size, wanted_steps=700, fewest_epochs=2, most_epochs=6)
+        rules = Rules(lr_factor=0.4, head_lr=None, batch_size=size, wanted_steps=700, fewest_epochs=2, most_epochs=6)
+        # Each evaluation embeds the corpus, and more epochs would teach a model its few judged documents by heart.
+        has_corpus = self.model.metadata.get("columns", {}).get("has_corpus")
+        return dataclasses.replace(rules, most_epochs=3, most_evaluations=1) if has_corpus else rules
 
     def begin(self, checkpoint: Path | None, head_name: str) -> None:
         is_earlier = checkpoint is not None and "contrast_version" not in saved_metadata(str(checkpoint), head_name)
+        self.codec.selects_by_mrr = is_earlier
         self.model.metadata.pop("contrast_version", None)
         if not (is_earlier or self.codec.is_scored):
             self.model.metadata["contrast_version"] = 2
@@ -208,6 +213,8 @@ class SimilarityTask(FileTask):
         """An example's score, or the ids of its texts."""
         if self.codec.is_scored:
             return find_labels(batch.features).tolist()
+        if "text_ids" not in batch.features:  # documents of a corpus
+            return [None] * batch.size
         counts = batch.features["example_offsets"].diff().tolist()
         return [ids[:count] for ids, count in zip(batch.features["text_ids"].tolist(), counts, strict=True)]
 

@@ -2,40 +2,51 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from finetune.errors import FinetuneError
+from finetune.notices import logger
 from finetune.reading.column_guessing import ColumnGuesser
 from finetune.reading.column_names import PLAIN_LABEL_NAMES, canonical, is_id_name, is_label_name, list_columns
 from finetune.reading.column_profiles import is_number
 from finetune.reading.columns import cell_text, choose_columns, chosen_column, column_named, first_named, usable_rows
+from finetune.reading.corpus import corpus_at
 from finetune.reading.earlier import is_earlier
+from finetune.reading.formats import beir
 from finetune.reading.inputs import Input
 from finetune.reading.literals import literal
 from finetune.reading.no_labels import without_marks
 from finetune.reading.reader import Reader, Reading, Sample, Stream, group_column
+from finetune.reading.storage import Rows
 from finetune.reading.tables import Cells, Table
 from finetune.schema import Json, Row
-from finetune.settings.options import ReadingSettings
+from finetune.settings.options import JobSettings, ReadingSettings
 
 _TRIPLET_NAMES = (
     ("anchor", "query", "question"),
     ("positive", "positives", "pos"),
     ("negative", "negatives", "neg", "hard_negative"),
 )
+_PASSAGE_NAMES = ("passage", "document")
+_FEWEST_SAMPLED, _SAMPLED_FOR_A_ROW = 1000, 10
 _NEGATIVE = re.compile(r"(hard_)?(negative|neg)s?(_\d+)?")
 _SCORE_NAMES = PLAIN_LABEL_NAMES | {"score", "scores", "similarity", "similarity_score", "relevance", "relatedness"}
 
 
 class SimilarityReader(Reader):
-    """Rows of {"texts", "origin", ["label",] ["group"]}."""
+    """Rows of {"texts", "origin", ["label",] ["group",] ["corpus"]}. BEIR's also have ids and a "relevance"."""
 
     target = "label"
+    takes_corpus = True
 
     def recognise(self, sample: Sample) -> str | None:
         table = sample.table
-        if table is None or sample.settings.label_column or not (columns := _named_texts(table)):
+        if table is None or sample.settings.label_column:
+            return None
+        if table.format == beir.FORMAT:
+            return "the folder has BEIR's layout"
+        if not (columns := _named_texts(table) or _query_and_passage(sample, table)):
             return None
         others = [name for name in table.columns if name not in columns]
         if others and (is_earlier() or score_column(table, sample.settings, {}, columns)):
@@ -53,14 +64,27 @@ class SimilarityReader(Reader):
 
     def stream(self, data: Input, known: Json, labelled: bool) -> Stream:
         table, settings = data.table(*known.get("text", ()), known.get("label")), data.settings
+        if table.format == beir.FORMAT and labelled:
+            return _judged_rows(table, settings, known), {"text": table.columns[:2], "label": None, "has_corpus": True}
         group = group_column(table, settings, known)
         texts = _text_columns(table, settings, known, labelled)
         label = score_column(table, settings, known, (*texts, group)) if labelled else None
         if labelled:
             _check_kind(table, texts, label, known)
-        return _rows(table, texts, label, group, labelled), {"text": list(texts), "label": label}
+        rows, decided = _rows(table, texts, label, group, labelled), {"text": list(texts), "label": label}
+        if not settings.corpus:
+            return rows, decided
+        if label is not None:
+            raise FinetuneError(
+                f"--corpus is for positive pairs, and {table.path} has scores ({label!r}). Leave it out."
+            )
+        corpus = corpus_at(settings.corpus, settings)
+        return (row | {"corpus": corpus} for row in rows), decided | {"has_corpus": True}
 
     def describe(self, reading: Reading) -> str:
+        if "query_id" in (first := reading.rows[0]):
+            queries = len({row["query_id"] for row in reading.rows})
+            return f"{queries} queries of {first['origin'].rpartition(', ')[0]}, each row with a relevant document"
         label = reading.decided["label"]
         kind = f"score {label!r}" if label else "no score, so the first two are alike"
         return f"texts {list_columns(reading.decided['text'])}; {kind}"
@@ -73,10 +97,45 @@ class SimilarityReader(Reader):
                 "Check --label-column; if all pairs are positive, remove that column."
             )
 
+    def used_columns(self, decided: Json, table: Table) -> Iterable[str]:
+        return table.columns if table.format == beir.FORMAT else super().used_columns(decided, table)
+
+    def hold_out(self, rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
+        kept, held = super().hold_out(rows, fraction, seed)
+        if not held or "corpus" not in held[0]:
+            return kept, held
+        corpus = held[0]["corpus"] | {"sample": max(_FEWEST_SAMPLED, _SAMPLED_FOR_A_ROW * len(held))}
+        logger.info(
+            "The held-out queries search their own documents and up to %d others. --dev and --test search them all.",
+            corpus["sample"],
+        )
+        return kept, [row | {"corpus": corpus} for row in held]
+
     def split_key(self, row: Row) -> Row:
         # A scored pair is the same either way round. An anchor keeps all its positives on one side.
         texts = sorted(row["texts"]) if "label" in row else row["texts"][:1]
         return dict(zip(("text", "text_pair"), texts, strict=False)) | {"group": row.get("group")}
+
+
+def _judged_rows(table: Table, settings: ReadingSettings, known: Json) -> Iterator[Row]:
+    if known.get("label") and isinstance(settings, JobSettings):
+        raise FinetuneError(f"{table.path} is for positive pairs, but the training file has scores. Give another.")
+    if not known and (settings.text_column or settings.label_column or settings.group_column):
+        raise FinetuneError(f"{table.path}: BEIR's layout has no columns to choose. Leave those options out.")
+    if settings.corpus:
+        logger.warning("%s has a corpus of its own, to which --corpus adds nothing.", table.path)
+    corpus = corpus_at(table.head[0]["corpus"], settings)
+    for place, cells in table.entries():
+        row = {"texts": [cells["query"], cells["positive"]], **{name: cells[name] for name in table.columns[2:]}}
+        yield row | {"group": cells["query_id"], "corpus": corpus, "origin": str(place)}
+
+
+def _query_and_passage(sample: Sample, table: Table) -> tuple[str, ...]:
+    """Such columns are for a search only under an embedding model."""
+    query, passage = first_named(table.columns, _TRIPLET_NAMES[0]), first_named(table.columns, _PASSAGE_NAMES)
+    if not (query and passage) or is_earlier() or first_named(table.columns, ("answer", "answers")):
+        return ()
+    return (query, passage) if sample.is_embedder() else ()
 
 
 def _rows(table: Table, texts: Sequence[str], label: str | None, group: str | None, labelled: bool) -> Iterator[Row]:
