@@ -110,7 +110,8 @@ def export_onnx(task: TaskModel, facts: Facts, target: Path, int8: Int8Check | N
             write_json(aside / ONNX_SETTINGS, settings | {"int8": True})
             told.append(int8.judge(before, int8.score(OnnxPredictor(aside))))
         (aside / "requirements.txt").write_text(_REQUIREMENTS, encoding="utf-8")
-        (aside / "README.md").write_text(onnx_card(kind, facts, told, graph), encoding="utf-8")
+        card = onnx_card(kind, facts, [*kind.input_notes(), *told], graph)
+        (aside / "README.md").write_text(card, encoding="utf-8")
     return told
 
 

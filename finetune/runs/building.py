@@ -31,6 +31,7 @@ def build_model(settings: RunSettings, splits: Splits) -> Model:
         for ours, theirs in zip(upstream.modules(), branch.upstream.modules(), strict=False):
             if isinstance(ours, nn.Dropout) and isinstance(theirs, nn.Dropout):  # a task may need it off
                 ours.p = min(ours.p, theirs.p)
+        upstream.max_length = max(upstream.max_length, branch.upstream.max_length)  # an embedder's may be short
         branch[0] = upstream
     if settings.heads is not None:
         model = joined(upstream, branches, weights_of(settings))
