@@ -82,6 +82,10 @@ class SimilarityHead(Head):
         targets = (scores.flatten().float() - self.lowest) / (self.highest - self.lowest)
         return functional.mse_loss((first * second).sum(-1), targets), embeddings
 
+    @property
+    def own_layers(self) -> list[EmbeddingLayer]:
+        return [layer for layer in self.layers if isinstance(layer, EmbeddingLayer)]
+
     def embedded(self, pooled: Tensor) -> Tensor:
         vectors = self.layers(pooled.float()).float()
         return functional.normalize(vectors, dim=-1) if self.normalize else vectors
@@ -91,7 +95,7 @@ class SimilarityHead(Head):
         return self.lowest + min(max(cosine, 0.0), 1.0) * (self.highest - self.lowest)
 
     def get_config(self) -> Config:
-        layers = [layer.config for layer in self.layers]
+        layers = [layer.config for layer in self.own_layers]
         own = {name: layers if name == "layers" else getattr(self, name) for name in _USUAL}
         return {
             "hidden_size": self.hidden_size,

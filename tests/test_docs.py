@@ -80,6 +80,12 @@ def files(tmp_path_factory):
     write_lines(folder / "all.json", [{"train": ROWS, "val": ROWS[:4]}])
     write_lines(folder / "rows.jsonl", [{"data": {"text": row["text"]}, "votes": [row]} for row in ROWS])
     write_lines(folder / "quiz.jsonl", multiple_choice.questions(16))
+    (folder / "scifact/qrels").mkdir(parents=True)
+    for name in ("corpus", "queries"):
+        write_lines(folder / f"scifact/{name}.jsonl", [{"_id": n, "text": text} for n, text in enumerate(texts)])
+    for name, numbers in {"train": range(15), "test": range(15, 20)}.items():
+        lines = ["query-id\tcorpus-id\tscore", *(f"{n}\t{19 - n}\t1" for n in numbers)]
+        write_lines(folder / f"scifact/qrels/{name}.tsv", lines)
     (folder / "qa").mkdir()
     shutil.copy(qa.write(folder / "qa")["train"], folder / "squad.json")
     finetune.train(model=folder / "bert", train=folder / "tickets.csv", output=folder / "runs/tickets", epochs=1)

@@ -121,6 +121,10 @@ class Export(ABC):
             settings["rows_alone"] = {"shortest": paths_of(upstream).shortest_row}
         return settings
 
+    def input_notes(self) -> list[str]:
+        """What must be done to a text before its tokens go into the ONNX graph."""
+        return []
+
     def body_notes(self) -> list[str]:
         if paths_of(self.upstream).padding_side is None and isinstance(self.network, Stock):
             return ["Padding changes this model's outputs, and training used none. Give it one text at a time."]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from finetune.errors import FinetuneError, brief
 from finetune.model.folders import module_folders
+from finetune.model.pretrained import read_config
 from finetune.model.stock.trained_heads import published_file
 from finetune.model.upstream import Upstream
 from finetune.notices import logger
@@ -92,6 +93,7 @@ def published_embedder(name: str) -> Embedder | None:
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         if modules or Path(name).is_dir():
             raise _refusal(name, f"its files are damaged or cannot be fetched ({brief(error)})") from None
+        read_config(name)  # which names the cause if there is no such model
         logger.warning(
             "Cannot tell whether %s is a sentence-transformers model, so any layers, prompts and length limit of its "
             "own are not taken. (%s: %s)",
@@ -134,7 +136,7 @@ def _embedder(name: str, modules: list[Json]) -> Embedder:
             "Load it with that library, and save it anew."
         )
     whole = _checked(name, _json(name, _OF_THE_MODEL) or {})
-    reading = next(filter(None, (_json(name, file) for file in _OF_THE_TRANSFORMER)), {})
+    reading: Json = next(filter(None, (_json(name, file) for file in _OF_THE_TRANSFORMER)), {})
     if "message" in _checked(name, reading, "token_embeddings").get("modality_config", ()):
         raise _refusal(name, "it puts each text into a chat template")
     found = Embedder(max_length=reading.get("max_seq_length"))
@@ -214,7 +216,7 @@ def write_modules(head: SimilarityHead, max_length: int, folder: Path) -> None:
     else:
         pooling["pooling_mode"] = [_MODES[mode][0] for mode in modes]
     parts: list[tuple[Json, Json]] = [(pooling | ({} if head.pools_prompt else {"include_prompt": False}), {})]
-    parts += [(dict(layer.config), layer.state_dict()) for layer in head.layers]
+    parts += [(dict(layer.config), layer.state_dict()) for layer in head.own_layers]
     modules = [("Transformer", "")]
     for config, weights in parts + [({"type": "Normalize"}, {})] * head.normalize:
         kind = config.pop("type")

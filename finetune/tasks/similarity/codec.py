@@ -72,7 +72,7 @@ class SimilarityCodec(Codec):
 
         found = searched_with_corpus(rows, [vectors for vectors, _ in pairs], embed)
         if not self._told_of_cuts:
-            report_truncation(int(counts[0]), int(counts[1]), "more corpus")
+            report_truncation(int(counts[0]), int(counts[1]), "other corpus")
             self._told_of_cuts = True
         return found
 

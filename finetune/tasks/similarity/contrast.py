@@ -49,6 +49,7 @@ class CachedContrast(Objective):
         self._codec, self._batcher, self._miner, self.settles = codec, batcher, miner, miner is not None
         self._partners: Partners | None = None
         self._halved: int | None = None  # the tokens of a part, after running out of memory
+        self._largest = 0, 0  # part of an attempt: its tokens and its texts
 
     @property
     def can_join(self) -> bool:  # type: ignore[override]
@@ -181,7 +182,7 @@ class CachedContrast(Objective):
     def _within_memory(self, attempt: Callable[[], Value]) -> Value:
         """A process that runs out says so in place of its next `_gather`, and then all start over."""
         while True:
-            self._largest = 0, 0  # part so far: its tokens and its texts
+            self._largest = 0, 0
             try:
                 result = attempt()
                 self._gather(())

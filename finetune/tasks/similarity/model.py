@@ -88,7 +88,7 @@ class SimilarityExport(Export):
 
     def notes(self) -> list[str]:
         head, notes = self.head, ["Embeddings have length 1, so their product is the cosine."] * self.head.normalize
-        notes += [f"Put the prompt {text!r} before each {role}." for role, text in prompts_by_role(head).items()]
+        notes += ["It has prompts, which `encode_query` and `encode_document` add."] * bool(prompts_by_role(head))
         if head.loss == "cosine":
             notes.append(f"Cosines from 0 to 1 stand for the training scores from {head.lowest:g} to {head.highest:g}.")
         if not _has_sentence_transformers():
@@ -97,6 +97,12 @@ class SimilarityExport(Export):
                 "and pooled as its files say."
             )
         return notes
+
+    def input_notes(self) -> list[str]:
+        notes = [f"Put {text!r} before each {role}." for role, text in prompts_by_role(self.head).items()]
+        notes += ["Put each text in lower case."] * self.head.lower_case
+        length = "The prompt's length counts its tokens with any start token, and is 0 where there is no prompt."
+        return notes + [length] * (not self.head.pools_prompt)
 
     def ours(self) -> Outputs:
         examples = {role: self.codec.encode_inputs(self.texts(), embed_as=role) for role in self._roles}
@@ -129,7 +135,7 @@ class SimilarityExport(Export):
     def _roles(self) -> list[Any]:
         return [None, "query", "document"] if self.head.prompts else [None]
 
-    def _by_files(self, loaded: Loaded, role: str | None) -> Tensor:
+    def _by_files(self, loaded: Loaded, role: Any) -> Tensor:
         """With the loaded transformer and tokenizer, under the head that the folder's files describe."""
         found = published_embedder(folder := str(loaded["folder"]))
         assert found is not None and found.max_length is not None
@@ -251,7 +257,7 @@ def _built(start: Embedder, settings: RunSettings, rows: Rows) -> Model:
         role: text for role, text in given.items() if text is not None
     }
     upstream, head = start.model_parts(str(settings.model), settings.max_length, **options)
-    steps = [f"{head.pooling.mode} pooling", *(layer.kind for layer in head.layers)]
+    steps = [f"{head.pooling.mode} pooling", *(layer.kind for layer in head.own_layers)]
     facts = ["not normalised"] * (not head.normalize) + ["in lower case"] * head.lower_case
     facts += [f"{text!r} before each {role}" for role, text in prompts_by_role(head).items()]
     logger.info("Embeddings by %s, with the %s loss%s.", ", then ".join(steps), head.loss, "; ".join(["", *facts]))

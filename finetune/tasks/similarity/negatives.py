@@ -31,7 +31,7 @@ class Partners:
 
     def among(self, anchors: Sequence[int], texts: np.ndarray) -> np.ndarray:
         """`[anchors, texts]`, for the anchors that have more than the partner of their own row."""
-        starts, ends = (self._texts.searchsorted(anchors, side) for side in ("left", "right"))  # type: ignore[call-overload]
+        starts, ends = (self._texts.searchsorted(anchors, side) for side in ("left", "right"))
         known = np.zeros((len(anchors), len(texts)), bool)
         for row in np.flatnonzero(ends - starts > 1):
             known[row] = np.isin(texts, self._partners[starts[row] : ends[row]])
@@ -65,10 +65,10 @@ class Miner:
             positives.setdefault(_key(each["texts"][1]), []).append(places[each["text_ids"][0]])
         blocks = []
         for chunk in in_chunks(queries.values(), len):
-            blocks.append(embed(self._codec.embeddable(chunk, "query")))
-            if blocks[-1] is None:
+            if (found := embed(self._codec.embeddable(chunk, "query"))) is None:
                 return False
-        vectors, least = np.concatenate(blocks), np.full(len(queries), np.inf, np.float32)  # type: ignore[arg-type]
+            blocks.append(found)
+        vectors, least = np.concatenate(blocks), np.full(len(queries), np.inf, np.float32)
 
         # The rows' texts come first and are held, since the positives among them set how near a negative may be.
         held: list[np.ndarray] = []
@@ -79,8 +79,8 @@ class Miner:
                 if (found := embed(self._codec.embeddable([each.text for each in texts], "document"))) is None:
                     return False
                 keys += [each.key for each in texts]
-                for each, vector in zip(texts, found, strict=True):
-                    own = positives.get(each.key, [])
+                for text, vector in zip(texts, found, strict=True):
+                    own = positives.get(text.key, [])
                     least[own] = np.minimum(least[own], vectors[own] @ vector)
                 if is_of_rows:
                     held.append(found)
