@@ -19,7 +19,7 @@ from export_cases import body, classifier, joined
 import finetune
 import heads
 from finetune.cli import main
-from finetune.model.stock import networks
+from finetune.model.stock import embedders, networks
 from finetune.model.upstream import adapter_of
 from finetune.tasks.similarity import model as embeddings
 
@@ -285,7 +285,7 @@ def test_similarity_is_checked_without_sentence_transformers(tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     finetune.export(folder, tmp_path / "out")
     assert "sentence-transformers was not installed" in caplog.text
-    monkeypatch.setitem(embeddings._FLAGS, "max", "mean_tokens")
-    monkeypatch.setitem(embeddings._FLAGS, "mean", "max_tokens")
+    write = embedders.write_modules
+    monkeypatch.setattr(embeddings, "write_modules", lambda _, *more: write(heads.SimilarityHead(tiny.HIDDEN), *more))
     with pytest.raises(finetune.FinetuneError, match="its embeddings differ"):
         finetune.export(folder, tmp_path / "wrong")

@@ -106,7 +106,7 @@ class SimilarityExport(Export):
 
     def ours(self) -> Outputs:
         examples = {role: self.codec.encode_inputs(self.texts(), embed_as=role) for role in self._roles}
-        return {f"{role or 'plain'} embeddings": self.output_for(each) for role, each in examples.items()}
+        return {f"{role or ''} embeddings".strip(): self.output_for(each) for role, each in examples.items()}
 
     def theirs(self, loaded: Loaded) -> Outputs:
         def embed(role: str | None) -> Tensor:
@@ -116,7 +116,7 @@ class SimilarityExport(Export):
             options = {"prompt_name": prompt} if prompt or not role else {"prompt": ""}
             return loaded["model"].encode(self.texts(), convert_to_tensor=True, show_progress_bar=False, **options)
 
-        return {f"{role or 'plain'} embeddings": embed(role) for role in self._roles}
+        return {f"{role or ''} embeddings".strip(): embed(role) for role in self._roles}
 
     def probes(self) -> list[Any]:
         texts = self.texts()
