@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import simulated_gpu
 import tiny
 import torch
 from process_scenarios import PauseAt, contrast_rows
@@ -78,6 +79,13 @@ def test_any_split_gives_the_gradient_of_the_whole_batch(max_tokens, tmp_path, m
     torch.testing.assert_close(found, plain_gradient(rows), atol=2e-5, rtol=1e-4)
     parts = sum(has_graph for _, _, has_graph in calls)
     assert len(calls) == 2 * parts - 1 and (parts == 1) == (max_tokens is None)
+
+
+def test_on_a_gpu_the_parts_are_not_replayed_as_graphs(tmp_path, monkeypatch, caplog):
+    with simulated_gpu.installed(monkeypatch):
+        found = gradient(tmp_path, bi_encoder(), rows := contrast_rows(7), max_tokens=30, precision="fp32")
+    torch.testing.assert_close(found, plain_gradient(rows), atol=2e-5, rtol=1e-4)
+    assert "without CUDA graphs" in caplog.text
 
 
 def test_accumulation_adds_no_negatives(tmp_path):

@@ -202,7 +202,7 @@ def test_a_bad_folder_is_refused(beir, tmp_path, file, content, message):
 
 
 def test_trecs_judgements_are_read_and_unknown_ids_are_told(beir, tmp_path, caplog):
-    (shutil.copytree(beir[0], tmp_path / "data") / "qrels/train.tsv").write_text("1 0 d1 2\n1 0 gone 1\n2 0 d2 0\n")
+    (shutil.copytree(beir[0], tmp_path / "data") / "qrels/train.tsv").write_text("1.0 0 d1 2e0\n1 0 gone 1\n2 0 d2 0\n")
     (row,), _ = reading.read("similarity", tmp_path / "data")
     assert (row["texts"], row["relevance"]) == ([beir[2]["1"], beir[1]["d1"]], 2)
     assert "left out 1 row whose" in caplog.text and "1 queries with no relevant" in caplog.text

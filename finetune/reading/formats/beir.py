@@ -1,5 +1,6 @@
 """Reads a folder in BEIR's layout: a corpus, queries, and under `qrels` the judgements of each split."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +10,14 @@ from finetune.errors import FinetuneError
 from finetune.notices import Place, Tally, logger
 from finetune.reading.column_guessing import ColumnGuesser
 from finetune.reading.column_names import SPLIT_NAMES, list_columns
+from finetune.reading.column_profiles import is_number
 from finetune.reading.columns import cell_text, first_named
 from finetune.reading.tables import Cells, Table
 
 FORMAT = "BEIR"
 
 _IDS = ("id", "doc_id", "docid", "document_id", "corpus_id", "pid", "query_id", "qid")
-_TEXTS = ("text", "contents", "passage", "document", "content", "body", "abstract", "query")
+_TEXTS = ("text", "contents", "passage", "document", "content", "body", "abstract", "positive", "query")
 _OF_A_JUDGEMENT = (("query_id", "qid"), ("corpus_id", "doc_id", "docid", "document_id", "pid"), ("score", "relevance"))
 _COLUMNS = ["query", "positive", "relevance", "query_id", "document_id"]
 
@@ -60,9 +62,9 @@ def beir_table(name: str, role: str, table_of: Callable[[Path], Table]) -> Table
     return Table(str(qrels), _COLUMNS, lambda: iter(rows), FORMAT)
 
 
-def documents_in(table: Table) -> Iterator[Document]:
-    """Without a column of ids, they are empty."""
-    number, title = first_named(table.columns, _IDS), first_named(table.columns, ("title",))
+def document_columns(table: Table) -> tuple[str | None, str]:
+    """Those of any title, and of the text."""
+    title = first_named(table.columns, ("title",))
     if (text := first_named(table.columns, _TEXTS)) is None:
         try:
             (text,) = ColumnGuesser(table).texts(1, label=title, group=None)
@@ -70,15 +72,26 @@ def documents_in(table: Table) -> Iterator[Document]:
             raise FinetuneError(
                 f"{table.path}: cannot tell which of {list_columns(table.columns)} holds the texts. Name it 'text'."
             ) from None
+    return title, text
+
+
+def documents_in(table: Table) -> Iterator[Document]:
+    """Without a column of ids, they are empty."""
+    number, (title, text) = first_named(table.columns, _IDS), document_columns(table)
 
     def document(place: Place, cells: Cells) -> Document:
         try:
             name, heading, body = (cell_text(cells, each) if each else "" for each in (number, title, text))
         except ValueError as error:
             raise FinetuneError(f"{place}: {error}.") from None
-        return Document(name.strip(), f"{heading} {body}".strip(), body)
+        return Document(_id(name), f"{heading.strip()} {body.strip()}".strip(), body)
 
     return (document(*entry) for entry in table.entries())
+
+
+def _id(text: str) -> str:
+    """pandas and spreadsheets may write a whole number with a point."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", text.strip())
 
 
 def _file(folder: Path, stem: str) -> Path:
@@ -120,7 +133,8 @@ def _judgements(table: Table) -> Iterator[tuple[tuple[str, str], tuple[Place, fl
             query, document, score = (cell_text(cells, str(each)).strip() for each in columns)
         except ValueError as error:
             raise FinetuneError(f"{place}: {error}.") from None
-        if not score.replace(",", ".").removeprefix("-").replace(".", "", 1).isdecimal():
+        query, document = _id(query), _id(document)
+        if not is_number(score):
             raise FinetuneError(f"{place}: the score {score!r:.60} is not a number. Correct it.")
         if seen.setdefault((query, document), value := float(score.replace(",", "."))) != value:
             raise FinetuneError(f"{place}: an earlier row gives this query and document another score. Remove one.")

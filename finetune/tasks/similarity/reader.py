@@ -21,7 +21,7 @@ from finetune.reading.reader import Reader, Reading, Sample, Stream, group_colum
 from finetune.reading.storage import Rows
 from finetune.reading.tables import Cells, Table
 from finetune.schema import Json, Row
-from finetune.settings.options import JobSettings, ReadingSettings
+from finetune.settings.options import JobSettings, ReadingSettings, flag
 
 _TRIPLET_NAMES = (
     ("anchor", "query", "question"),
@@ -120,8 +120,9 @@ class SimilarityReader(Reader):
 def _judged_rows(table: Table, settings: ReadingSettings, known: Json) -> Iterator[Row]:
     if known.get("label") and isinstance(settings, JobSettings):
         raise FinetuneError(f"{table.path} is for positive pairs, but the training file has scores. Give another.")
-    if not known and (settings.text_column or settings.label_column or settings.group_column):
-        raise FinetuneError(f"{table.path}: BEIR's layout has no columns to choose. Leave those options out.")
+    for name in () if known else ("text_column", "label_column", "group_column", "header", "delimiter", "quote"):
+        if getattr(settings, name) is not None:
+            raise FinetuneError(f"{flag(name)} does not apply to a folder in BEIR's layout. Leave it out.")
     if settings.corpus:
         logger.warning("%s has a corpus of its own, to which --corpus adds nothing.", table.path)
     corpus = corpus_at(table.head[0]["corpus"], settings)
