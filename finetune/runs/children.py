@@ -15,7 +15,7 @@ from finetune.run_files import LOG
 from finetune.runs.continuing import command_to_save, with_reachable_model
 from finetune.runs.splits import Splits
 from finetune.runtime.processes import Runtime
-from finetune.schema import Json, Result
+from finetune.schema import Json, Result, Row
 from finetune.settings.options import COURSE_SETTINGS, RunSettings, TrainingSettings, flag
 from finetune.storage import sealed
 from finetune.storage.mirror import Mirror, child_url
@@ -31,7 +31,14 @@ _FREE_TO_CHANGE = {*TrainingSettings().part(TrainingSettings), "processes", "out
     *COURSE_SETTINGS,
     *_STEP_SIZE,
 }
-_FILES = ("train", "dev", "test", "unlabelled", "label_names")  # which may move, since their rows are compared
+_FILES = (
+    "train",
+    "dev",
+    "test",
+    "unlabelled",
+    "label_names",
+    "corpus",
+)  # which may move, since their rows are compared
 
 
 @dataclasses.dataclass
@@ -146,10 +153,14 @@ def _course(command: Json, splits: Splits) -> Json:
     (data,) = splits.heads.values()
     dev = data.dev.values() if isinstance(data.dev, dict) else [data.dev or ()]
     sets = (data.training.rows, *dev, data.unlabelled)
-    rows = digest(without(row, "origin") for each in sets for row in each)
+    rows = digest(_content(row) for each in sets for row in each)
     fixed = {flag(name): each for name, each in command.items() if name not in {*_FREE_TO_CHANGE, *_FILES, "search"}}
     space = (command.get("search") or {}).get("space")
     return _without_folders(fixed | {"the data": rows, "what is searched": space})
+
+
+def _content(row: Row) -> Row:
+    return without(row, "origin") | ({"corpus": row["corpus"]["digest"]} if "corpus" in row else {})
 
 
 def _without_folders(value: Any) -> Any:

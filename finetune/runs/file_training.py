@@ -15,6 +15,7 @@ from finetune.schema import Result
 from finetune.settings.heads import settings_by_head, weights_of
 from finetune.settings.options import RunSettings
 from finetune.storage.run_folder import RunFolder
+from finetune.tasks.similarity.earlier import as_parent_began
 from finetune.trainer.trainer import Caller
 
 _REMEDIES = "Pass --resume to continue a run there, --overwrite to replace it, or choose another --output."
@@ -39,8 +40,10 @@ def train_from_files(settings: RunSettings, launched_at: float) -> Result:
     }
     how_to_continue = f"To continue: {resume_command(settings.output)}"
     caller = Caller(_REMEDIES, how_to_continue, command := command_to_save(settings, by_head), launched_at)
-    if settings.search is not None:
-        return search_for_best(
-            dataclasses.replace(settings, task=by_head[""].task, search=command["search"]), splits, caller
-        )
-    return trained(reachable, splits, caller)
+    before = RunFolder(Path(settings.output)).description() if settings.continues else {}
+    with as_parent_began(before.get("command") or {}, command):
+        if settings.search is not None:
+            return search_for_best(
+                dataclasses.replace(settings, task=by_head[""].task, search=command["search"]), splits, caller
+            )
+        return trained(reachable, splits, caller)

@@ -21,6 +21,7 @@ from finetune.settings.heads import settings_by_head
 from finetune.settings.options import RunSettings, TrainingSettings
 from finetune.storage import sealed
 from finetune.storage.run_folder import RunFolder
+from finetune.tasks.similarity.earlier import has_earlier_parent
 from finetune.tracking.report_file import write_report
 from finetune.trainer.heads import rules_of
 from finetune.trainer.trainer import Caller, trainer_for
@@ -41,7 +42,7 @@ def run(settings: RunSettings, splits: Splits, caller: Caller) -> Result:
         model.head.get_buffer(name).fill_(value)
     recipe, examples = with_recipe(model, settings, next(iter(splits.heads.values())))
     chosen = {"head_lr": _head_lr(settings, rules_of(model))} | ({"patience": 0} if examples and examples.late else {})
-    if (only := splits.heads.get("")) and only.dev and only.spec.task.scores_the_start:
+    if (only := splits.heads.get("")) and only.dev and only.spec.task.scores_the_start and not has_earlier_parent():
         chosen["eval_at_start"] = True
     result = trainer_for(
         dataclasses.replace(caller, recipe=recipe),

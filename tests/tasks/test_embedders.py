@@ -160,3 +160,21 @@ def test_a_run_goes_on_with_the_embedder_that_it_began_with(tmp_path):
     assert finetune.resume(tmp_path / "run", epochs=2).steps == 2
     model = finetune.load(tmp_path / "run").model
     assert not model.head.layers and model.head.normalize and model.upstream.max_length > 16
+
+
+def test_folds_that_an_earlier_release_began_go_on_by_its_rules(whole, tmp_path, monkeypatch):
+    def pause(*_):
+        raise finetune.Paused("Paused.")
+
+    run, train = tmp_path / "run", tiny.write_csv(tmp_path / "pairs.csv", PAIRS)
+    with monkeypatch.context() as patch:
+        patch.setattr("finetune.runs.folds._train_folds", pause)
+        with pytest.raises(finetune.Paused):
+            finetune.train(model=whole, train=train, output=run, folds=2, epochs=1)
+        command = json.loads((run / "run.json").read_text())["command"]
+        edit(run / "run.json", command={name: each for name, each in command.items() if name != "mine_negatives"})
+        with pytest.raises(finetune.Paused):
+            finetune.resume(run)
+    assert "mrr_ci95_low" in finetune.resume(run).scores
+    model = finetune.load(run).model
+    assert not model.head.layers and "contrast_version" not in model.metadata

@@ -13,6 +13,7 @@ from finetune.notices import noticing, report_truncation
 from finetune.schema import Example, Pairs, Record, Row, Scored, Shown, count_truncated
 from finetune.tasks.codec import Arrays, Codec, texts_of
 from finetune.tasks.shared.mistakes import largest_errors, worst
+from finetune.tasks.similarity.earlier import has_earlier_parent
 from finetune.tasks.similarity.reader import number
 from finetune.tasks.similarity.searching import Judgement, searched, searched_with_corpus
 
@@ -42,7 +43,7 @@ class SimilarityCodec(Codec):
     def evaluator(self) -> Evaluator:
         if self.is_scored:
             return SimilarityEvaluator()
-        return RetrievalEvaluator() if self.selects_by_mrr else SearchEvaluator()
+        return RetrievalEvaluator() if self.selects_by_mrr or has_earlier_parent() else SearchEvaluator()
 
     def suit(self, data: object) -> None:
         """Any model can search a corpus, and one that was not trained here takes either kind of rows."""

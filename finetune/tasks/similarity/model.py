@@ -32,6 +32,7 @@ from finetune.tasks.export import Export, Loaded, Outputs, tokens_in
 from finetune.tasks.model import FileTask
 from finetune.tasks.similarity.codec import SimilarityCodec
 from finetune.tasks.similarity.contrast import CachedContrast
+from finetune.tasks.similarity.earlier import has_earlier_parent
 from finetune.tasks.similarity.negatives import Miner
 from heads.layout import find_labels
 from heads.similarity import SimilarityHead
@@ -168,7 +169,11 @@ class SimilarityTask(FileTask):
     @classmethod
     def build(cls, settings: RunSettings, rows: Rows) -> Model:
         name = str(settings.model)
-        start = None if settings.fresh_head else _earlier(name, settings) or published_embedder(name)
+        start = None if settings.fresh_head else _earlier(name, settings)
+        if has_earlier_parent():
+            start = start and Embedder(start.head)
+        elif start is None and not settings.fresh_head:
+            start = published_embedder(name)
         if start is None and (pooling := settings.pooling or published_pooling(name)):
             start = Embedder({"pooling": pooling})
         return _built(start or Embedder(), settings, rows)
@@ -190,7 +195,7 @@ class SimilarityTask(FileTask):
         is_earlier = checkpoint is not None and "contrast_version" not in saved_metadata(str(checkpoint), head_name)
         self.codec.selects_by_mrr = is_earlier
         self.model.metadata.pop("contrast_version", None)
-        if not (is_earlier or self.codec.is_scored):
+        if not (is_earlier or has_earlier_parent() or self.codec.is_scored):
             self.model.metadata["contrast_version"] = 2
 
     def objective(self) -> Objective:
