@@ -41,6 +41,7 @@ def build_model(settings: RunSettings, splits: Splits) -> Model:
         for ours, theirs in zip(upstream.modules(), branch.upstream.modules(), strict=False):
             if isinstance(ours, nn.Dropout) and isinstance(theirs, nn.Dropout):  # a task may need it off
                 ours.p = min(ours.p, theirs.p)
+        upstream.max_length = max(upstream.max_length, branch.upstream.max_length)  # an embedder's may be short
         branch[0] = upstream
     if settings.heads is not None:
         model = joined(upstream, branches, weights_of(settings))
@@ -71,7 +72,8 @@ def _branch(name: str, settings: RunSettings, data: HeadData, checkpoint: Path |
     task = data.spec.task
     with keeping_random_state(choose_device(settings.device)), _reading(settings, checkpoint), _in_parts(settings):
         set_seed(settings.seed)
-        model = task.build(settings, data.training.rows)
+        rows = data.training.rows
+        model = task.build(settings, rows) if checkpoint is None else task.rebuild(settings, rows, checkpoint, name)
         model.metadata |= {"task": data.spec.name, "columns": data.training.decided}
         if settings.head is not None:
             use_own_head(model, settings.head)

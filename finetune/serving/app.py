@@ -49,6 +49,7 @@ class Prediction(BaseModel):
     stop: str | Annotated[list[str], Field(max_length=_MOST_STOPS)] | None = Field(
         None, description="End each text before the first of these."
     )
+    embed_as: Literal["query", "document"] | None = Field(None, description="Put that prompt before each text.")
 
 
 class Embedding(BaseModel):
@@ -58,6 +59,7 @@ class Embedding(BaseModel):
     model: str | None = Field(None, description="Ignored: the server has one.")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, description="Only the model's own number.")
+    embed_as: Literal["query", "document"] | None = Field(None, description="Put that prompt before each text.")
 
 
 class _Service:
@@ -102,7 +104,8 @@ class _Service:
     async def embeddings(self, request: Request) -> Response:
         """As OpenAI's."""
         given = await self._body(request, Embedding, {"input": ["..."]})
-        job = await self._answer(request, [given.input] if isinstance(given.input, str) else given.input, {})
+        texts = [given.input] if isinstance(given.input, str) else given.input
+        job = await self._answer(request, texts, {"embed_as": given.embed_as} if given.embed_as else {})
         vectors = [record["embedding"] for record in job.records]
         if vectors and given.dimensions not in (None, len(vectors[0])):
             raise Refused(422, f"This model's embeddings have {len(vectors[0])} dimensions. Leave dimensions out.")

@@ -244,6 +244,7 @@ class ReadingSettings(Settings):
     sheet: str | None = option(
         None, "a workbook's sheet, by name or number; by default the first with a table", metavar="NAME"
     )
+    corpus: str | None = option(None, "similarity: more documents to search among", metavar="FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -326,6 +327,9 @@ class TaskSettings(Settings):
     )
     windows: bool = option(False, "read a long text in overlapping windows and pool them, in place of cutting it")
     window_overlap: int | None = option(None, "tokens that two windows share; by default a quarter of one", least=0)
+    query_prefix: str | None = option(None, "similarity: text before each query; by default the model's", metavar="T")
+    document_prefix: str | None = option(None, "similarity: the same for each document", metavar="T")
+    mine_negatives: int = option(0, "similarity: find N hard negatives for each row with the starting model", least=0)
     crf: bool = option(False, "tagging: score whole tag sequences with a CRF")
     max_answer_length: int = option(30, "qa: tokens in the longest answer", least=1)
     ranking_loss: Literal["pointwise", "pairwise", "listwise"] | None = option(None, "ranking: the loss")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -69,6 +70,9 @@ class TaskModel:
 
     def expect(self, data: object) -> None:
         """Before a run: rows that it will train on or score, for a task that shows them to the starting model."""
+
+    def begin(self, checkpoint: Path | None, head_name: str) -> None:
+        """Before a run starts, or goes on from a checkpoint whose release may have trained and scored otherwise."""
 
     def check_stock_head(self) -> None:
         """For `--stock-head`: refuse, before training, a head whose export would need code of its own."""
@@ -158,6 +162,9 @@ class FileTask(TaskModel, ABC):
     trains_on_hold_out: ClassVar[bool] = True
     """Whether a small hold-out is worth more as training data than for choosing a model."""
 
+    scores_the_start: ClassVar[bool] = False
+    """Whether the model can do the task before any training, so that a run shows that score."""
+
     def __init_subclass__(cls) -> None:
         given = {name for base in cls.__mro__ if base not in FileTask.__mro__ for name in vars(base)}
         if "name" in given and (lacking := {"codec_class", "export_class", "head_class"} - given):
@@ -175,6 +182,15 @@ class FileTask(TaskModel, ABC):
 
         They may be too many to hold, so take passes over them and keep little.
         """
+
+    def usual_objective(self, settings: RunSettings, rows: Rows) -> Objective:
+        """For a run from files, with one head."""
+        return self.objective()
+
+    @classmethod
+    def rebuild(cls, settings: RunSettings, rows: Rows, checkpoint: Path, head_name: str) -> Model:
+        """For a run that continues, where `build` would take more from --model than the run began with."""
+        return cls.build(settings, rows)
 
 
 class _LiveConfig(Mapping[str, object]):
