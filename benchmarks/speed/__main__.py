@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +152,8 @@ def main() -> None:
         if name == "command":
             for precision in options.precision:
                 whole_command(options.data, 4 if device == "cpu" else 1, precision)
+        elif name == "4bit" and find_spec("bitsandbytes") is None:
+            print("The 4-bit workload is left out, since bitsandbytes is not installed.")
         elif name != "tests":
             precisions = ["fp32"] if WORKLOADS[name].job == "predict" else options.precision
             for precision in precisions:

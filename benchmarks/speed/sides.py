@@ -15,6 +15,7 @@ import transformers
 from workloads import Workload, config_of, now, read_banking77, rounds_of, token_rows
 
 import finetune
+from finetune.model import loading
 
 LR = 5e-5
 STEPS_TO_MEET_EVERY_SHAPE = 500
@@ -40,13 +41,13 @@ def measure(workload: Workload, side: str, data: Path, rounds: int, pipe: Connec
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     torch.manual_seed(0)
-    model, job = _model(workload), _predict if workload.job == "predict" else _train
-    with tempfile.TemporaryDirectory() as output:
+    with tempfile.TemporaryDirectory() as output, tempfile.TemporaryDirectory() as base:
+        model, job = _model(workload, side, base), _predict if workload.job == "predict" else _train
         found = job(workload, side, model, tokenizer, data, Path(output), rounds, pipe)
     pipe.send(found)
 
 
-def _model(workload: Workload) -> Any:
+def _model(workload: Workload, side: str, base: str) -> Any:
     """A GPU's has random weights: they take as long, and need not be carried to a machine without a network."""
     is_language = workload.job == "language"
     kind = transformers.AutoModelForCausalLM if is_language else transformers.AutoModelForSequenceClassification
@@ -57,6 +58,15 @@ def _model(workload: Workload) -> Any:
         return model
     import peft
 
+    if workload.four_bits:  # each side quantises as it reads
+        model.save_pretrained(base)
+        if side == "ours":
+            with loading.reading_as_base(base, "4bit"):
+                return finetune.Model(finetune.Upstream(loading.load_language_model(base, "causal-lm")).add_lora())
+        dtype = torch.bfloat16 if workload.precision == "bf16" else torch.float32
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
+        model = kind.from_pretrained(base, quantization_config=config, dtype=dtype, device_map=workload.device)
     return peft.get_peft_model(
         model,
         peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear"),
@@ -88,7 +98,7 @@ def _train(
             model,
             rows,
             output=output,
-            tokenizer=tokenizer,
+            tokenizer=None if isinstance(model, finetune.Model) else tokenizer,
             callbacks=[Tick()],
             batch_size=workload.batch_size,
             max_steps=last,

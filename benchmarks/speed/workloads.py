@@ -40,6 +40,7 @@ class Workload:
     turn: int = 2  # steps, after which the next side goes on
     precision: str = "fp32"  # of every side
     lora: bool = False
+    four_bits: bool = False
 
     @property
     def device(self) -> str:
@@ -66,6 +67,9 @@ WORKLOADS = {
     "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, **_ON_A_GPU),
     "llama": Workload("GPU, 135M Llama, long-tailed, batch 16", "cuda", LLAMA, "long", 16, "language", **_ON_A_GPU),
     "lora": Workload("GPU, the same with LoRA", "cuda", LLAMA, "long", 16, "language", lora=True, **_ON_A_GPU),
+    "4bit": Workload(
+        "GPU, the same in 4 bits", "cuda", LLAMA, "long", 16, "language", lora=True, four_bits=True, **_ON_A_GPU
+    ),
 }
 
 
