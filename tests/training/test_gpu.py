@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from broken_runs import step_by_step
+from families import PACKED
 from process_scenarios import train
 
 import finetune
@@ -34,21 +35,25 @@ def test_a_gpu_run_learns_and_resumes(precision, tmp_path):
 
 @needs_gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama", "mpnet"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama", "mpnet", "deberta-v2"])
 def test_a_gpu_predicts_as_the_cpu_does(family, precision):
     texts = [row["text"] for row in tiny.rows(20, longest=50)]
-    on_cpu = finetune.Predictor(tiny.classifier(family)).predict(texts)
-    on_gpu = finetune.Predictor(tiny.classifier(family).cuda(), precision=precision).predict(texts)
+    model = finetune.Model(tiny.upstream(family, **PACKED[family]), tiny.classifier().head)
+    on_cpu = finetune.Predictor(model).predict(texts)
+    on_gpu = finetune.Predictor(model.cuda(), precision=precision).predict(texts)
     tolerance = 1e-4 if precision == "fp32" else 0.03
     assert [each["score"] for each in on_gpu] == pytest.approx([each["score"] for each in on_cpu], abs=tolerance)
 
 
-@pytest.mark.parametrize("kind", ["lora", "heads", "few labels", "folds"])
+@pytest.mark.parametrize("kind", ["lora", "4 bits", "heads", "few labels", "folds"])
 def test_each_kind_of_run_resumes_and_then_predicts_alike_on_the_cpu(kind, bert_folder, tmp_path):
+    if kind == "4 bits":
+        pytest.importorskip("bitsandbytes")
     rows, device = tiny.rows(30), "cuda" if torch.cuda.is_available() else "cpu"
     lengths = {"train": [row | {"label": len(row["text"]) / 10} for row in rows], "task": "regression"}
     options = {"model": bert_folder, "device": device, "precision": "fp32", "max_steps": 2} | {
         "lora": {"train": rows, "lora": True},
+        "4 bits": {"train": rows, "lora": True, "quantize": "4bit"},
         "heads": {"heads": {"topic": {"train": rows}, "length": lengths}},
         "few labels": {"train": rows},
         "folds": {"train": rows, "folds": 2},
