@@ -1,7 +1,7 @@
 """Train a search model with finetune and with sentence-transformers' trainer, on the same pairs, loss and batch size.
 
     python benchmarks/retrieval.py score DATA [--sides finetune sentence-transformers]
-    python benchmarks/retrieval.py speed DATA [--rounds 3]
+    python benchmarks/retrieval.py speed DATA [--rounds 2]
     python benchmarks/retrieval.py memory DATA
 
 DATA is a folder in BEIR's layout. Everything runs in fp32 on a CPU. `score` trains on the train split and gives the
@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("measure", choices=measures)
     parser.add_argument("data", type=Path)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     measures[options.measure](options.data, options)
 
