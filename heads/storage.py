@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 DESCRIPTION = "module.json"
 WEIGHTS = "model.safetensors"
 _LARGE_BYTES = 1 << 28

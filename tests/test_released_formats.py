@@ -47,3 +47,15 @@ def test_a_paused_run_ends_as_it_would_have(fixture, tmp_path, monkeypatch):
     losses = [record["loss_train"] for record in tiny.metrics(tmp_path / "run") if "loss_train" in record]
     assert losses == pytest.approx(expected(fixture)["losses"], abs=1e-3)
     assert_predicts("run", expected(fixture))
+
+
+@pytest.mark.parametrize("name", ["preference-run", "search-run"])  # format 5: on a 4-bit base; with mined negatives
+def test_a_paused_run_of_another_task_ends_as_it_would_have(name, tmp_path, monkeypatch):
+    shutil.copytree(places.FIXTURES / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    wanted = expected(tmp_path)
+    finetune.resume("run")
+    losses = [record["loss_train"] for record in tiny.metrics(tmp_path / "run") if "loss_train" in record]
+    assert losses == pytest.approx(wanted["losses"], abs=1e-3)
+    found = finetune.load("run").predict(wanted["inputs"])
+    assert found == [pytest.approx(each, abs=1e-3) for each in wanted["predictions"]]
