@@ -28,6 +28,12 @@ def test_an_onnx_export_predicts_as_it_did():
     assert_predicts(places.FIXTURES / "onnx-1", expected(places.FIXTURES / "format-4"))
 
 
+def test_an_onnx_export_with_prompts_predicts_as_it_did():
+    wanted = expected(places.FIXTURES / "search-run")
+    found = finetune.load(places.FIXTURES / "onnx-2").predict(wanted["inputs"])
+    assert found == [pytest.approx(each, abs=1e-3) for each in wanted["predictions"]]
+
+
 def test_there_is_a_fixture_for_the_present_format(tmp_path):
     tiny.classifier().save(tmp_path)
     assert FIXTURES[-1].name == f"format-{json.loads((tmp_path / 'finetune.json').read_text())['format_version']}"

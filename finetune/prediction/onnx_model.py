@@ -28,7 +28,7 @@ from finetune.tasks.codec import Arrays, Codec
 from finetune.tasks.spec import BUILT_IN
 from heads.tags import Transitions
 
-ONNX_VERSION = 1
+ONNX_VERSION = 2
 TOKENIZER = "tokenizer.json"
 
 _TOKENS_AT_ONCE = 1024

@@ -1,7 +1,9 @@
+import families
 import pytest
 import tiny
 import torch
 
+from finetune.model.fast import grouped_attention
 from finetune.model.fast.cheap_layers import dropout
 
 
@@ -28,3 +30,16 @@ def test_attention_with_a_vanishing_dropout_rate_equals_the_plain_forward(family
     found = upstream.train()(upstream.collate(examples))["token_embeddings"][0]
     assert upstream.choose_path() == "packed"
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "modernbert", "mpnet", "deberta-v2"])
+def test_attention_a_few_sequences_at_a_time_has_the_masks_and_gradients_of_all_at_once(family, monkeypatch):
+    upstream = tiny.upstream(family, dropout=0.3, **families.PACKED[family]).train()
+    features, found = upstream.collate(upstream.encode(tiny.rows(7, longest=30))), []
+    upstream.choose_path()
+    for scores_at_once in (1 << 20, 2000):
+        monkeypatch.setattr(grouped_attention, "_CPU_SCORES_AT_ONCE", scores_at_once)
+        torch.manual_seed(0)
+        states = upstream(features)["token_embeddings"]
+        found.append((states, torch.autograd.grad(states[..., 0].sum(), [*upstream.parameters()], allow_unused=True)))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

@@ -13,15 +13,20 @@ from finetune.model.fast.swaps import Swap
 _LEVELS = 1 << 16
 
 
-def dropout(values: Tensor, rate: float) -> Tensor:
-    """On a CPU torch draws a double for each element. This draws 16 bits, so the rate is met to 1 in 65,536."""
-    if values.device.type != "cpu" or torch.compiler.is_compiling() or round(rate * _LEVELS) in (0, _LEVELS):
+def dropout(values: Tensor, rate: float, kept: Tensor | None = None) -> Tensor:
+    """`kept` is a part of a `kept_mask` that was drawn before."""
+    if kept is None and (not values.is_cpu or (kept := kept_mask(values.shape, rate)) is None):
         return functional.dropout(values, rate)
-    dropped, count = round(rate * _LEVELS), values.numel()
+    return _Masking.apply(values, kept, _LEVELS / (_LEVELS - round(rate * _LEVELS)))  # this scale keeps the mean exact
+
+
+def kept_mask(shape: torch.Size, rate: float) -> Tensor | None:
+    """On a CPU torch draws a double for each element. This draws 16 bits, so the rate is met to 1 in 65,536."""
+    if torch.compiler.is_compiling() or (dropped := round(rate * _LEVELS)) in (0, _LEVELS):
+        return None
     # The seed comes from torch's generator, which is the one that seeding and gradient checkpointing restore.
-    words = np.random.SFC64(int(torch.empty((), dtype=torch.int64).random_())).random_raw((count + 3) // 4)
-    kept = torch.from_numpy((words.view(np.uint16)[:count] >= dropped).view(np.uint8)).view(values.shape)
-    return _Masking.apply(values, kept, _LEVELS / (_LEVELS - dropped))  # this scale keeps the mean exact
+    words = np.random.SFC64(int(torch.empty((), dtype=torch.int64).random_())).random_raw((shape.numel() + 3) // 4)
+    return torch.from_numpy((words.view(np.uint16)[: shape.numel()] >= dropped).view(np.uint8)).view(shape)
 
 
 class _Masking(torch.autograd.Function):

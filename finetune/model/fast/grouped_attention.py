@@ -1,15 +1,19 @@
 """Attention on packed tokens with ordinary kernels: sequences of like length form one padded block."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from finetune.model.fast.cheap_layers import dropout
+from finetune.model.fast.cheap_layers import dropout, kept_mask
 from finetune.model.fast.chunked_loss import capped
 from heads.layout import Layout, LengthGroup
+
+_CPU_SCORES_AT_ONCE = 1 << 20
 
 
 class Pattern(NamedTuple):
@@ -102,9 +106,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | Non
             return _attend(queries.float(), keys.float(), values.float(), allowed, pattern).to(values.dtype)
     causal, rate = pattern.causal and allowed is None, pattern.dropout
     is_grouped = keys.shape[1] != queries.shape[1]
-    if is_grouped and (
-        pattern.cap or not queries.is_cpu
-    ):  # only flash and the quadratic kernel take grouped queries there
+    # On a GPU, only flash and the quadratic kernel take grouped queries.
+    if is_grouped and (pattern.cap or not queries.is_cpu):
         keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
         is_grouped = False
     if pattern.bias is not None:
@@ -117,11 +120,28 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | Non
     # With dropout, torch has no fused kernel for a CPU and does this too, with its slow masks. None has a cap.
     if causal:
         allowed = torch.ones(queries.shape[2], queries.shape[2], dtype=torch.bool, device=queries.device).tril()
+    if allowed is not None and not allowed.is_floating_point():
+        allowed = torch.where(allowed, 0.0, -torch.inf)
+    shape = torch.Size((*queries.shape[:3], keys.shape[2]))
+    if not queries.is_cpu or shape.numel() <= _CPU_SCORES_AT_ONCE or (kept := kept_mask(shape, rate)) is None:
+        return _by_softmax(queries, keys, values, allowed, None, pattern)
+    # Computing a few sequences' scores twice, in the cache, takes less time than the memory to keep them all.
+    count = max(_CPU_SCORES_AT_ONCE // shape[1:].numel(), 1)
+    added = torch.zeros(()) if allowed is None else allowed
+    inputs = queries, keys, values, added.expand(len(queries), *(1, 1, 1, *added.shape)[-3:]), kept
+    parts = zip(*(each.split(count) for each in inputs), strict=True)
+    again = partial(checkpoint, _by_softmax, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([again(*part, pattern) for part in parts])
+
+
+def _by_softmax(
+    queries: Tensor, keys: Tensor, values: Tensor, added: Tensor | None, kept: Tensor | None, pattern: Pattern
+) -> Tensor:
     scale = queries.shape[-1] ** -0.5 if pattern.scale is None else pattern.scale
     scores = capped(queries * scale @ keys.transpose(2, 3), pattern.cap)
-    if allowed is not None:
-        scores += allowed if allowed.is_floating_point() else torch.where(allowed, 0.0, -torch.inf)
-    return dropout(scores.softmax(-1), rate) @ values
+    if added is not None:
+        scores += added
+    return dropout(scores.softmax(-1), pattern.dropout, kept) @ values
 
 
 def _allowed(group: LengthGroup, causal: bool, window: int | None) -> Tensor | None:
