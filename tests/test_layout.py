@@ -11,7 +11,8 @@ from places import ROOT
 
 PACKAGES = ("finetune", "heads", "evaluators")
 PRIVATE = re.compile(r"_[a-zA-Z]\w*")
-ALSO_OF_LIBRARIES = {"_replace", "_fields", "_buffers", "_modules", "_step_supports_amp_scaling", "_from_config"}
+OF_TORCH = {"_apply", "_base", "_buffers", "_modules", "_step_supports_amp_scaling"}
+ALSO_OF_LIBRARIES = OF_TORCH | {"_replace", "_fields", "_from_config"}
 
 
 def names_of(tree):

@@ -67,7 +67,7 @@ class Batcher:
     def __init__(
         self, model: Model, encode: Encode, collate_fn: Collator | None = None, vary: Vary | None = None
     ) -> None:
-        self._model = model  # first: `Weightless` must meet it before anything else that leads to its weights
+        self.model = model  # first: `Weightless` must meet it before anything else that leads to its weights
         self._encode, self._collate_fn, self._vary = encode, collate_fn, None if collate_fn else vary
         upstream = model.upstream
         self._counter = upstream if isinstance(model.head, EmptyHeads) else model.head
@@ -102,7 +102,7 @@ class Batcher:
         """One micro-batch, or several where that saves padding or keeps within `max_tokens`."""
         if self.is_joined:
             return [self.collate(examples)]
-        upstream = self._model.upstream
+        upstream = self.model.upstream
         # Other upstreams avoid padding by themselves, and show the head the whole micro-batch.
         is_padded = self._has_stock_loss and self.may_cut_by_length and not paths_of(upstream).unpads_batches
         lengths = token_counts(examples) if is_padded or max_tokens else None
@@ -119,7 +119,7 @@ class Batcher:
 
     def prepared(self, batch: MicroBatch, loss_only: bool) -> MicroBatch:
         """The batch as the model runs fastest on it. Its features are for the model alone."""
-        upstream = self._model.upstream
+        upstream = self.model.upstream
         if not self._has_stock_loss or type(upstream).forward is not Upstream.forward or batch.stays_in_place:
             return batch
         features = paths_of(upstream).prepare(batch.features, upstream.group_cost, loss_only)
@@ -142,7 +142,7 @@ class Batcher:
         """An item of a data set whose items are whole batches."""
         if batch is None:
             return MicroBatch(None, 0, 0.0, None)
-        if isinstance(self._model, PlainModel):
+        if isinstance(self.model, PlainModel):
             return self._micro_batch(batch, None)
         if isinstance(batch, list) and classic_batches.is_whole_batch(batch):
             return self.collate(self.varied(self.encode(batch), *place))
@@ -163,7 +163,7 @@ class Batcher:
         if batch is None:
             logger.warning("collate_fn returned None for %d rows, which are skipped.", len(examples or ()))
             return self.ready(None)
-        is_classic = classic_batches.is_classic_batch(batch) and not isinstance(self._model, PlainModel)
+        is_classic = classic_batches.is_classic_batch(batch) and not isinstance(self.model, PlainModel)
         features = classic_batches.features_of(batch) if is_classic else batch
         size = _count_rows(features) if examples is None else len(examples)
         count = getattr(self._counter, "count_targets", None)
@@ -172,7 +172,7 @@ class Batcher:
         return MicroBatch(features, size, float(size if targets is None else targets), examples, stays_in_place)
 
     def _collated(self, examples: list[Example]) -> object:
-        upstream = self._model.upstream
+        upstream = self.model.upstream
         if self._collate_fn is not None:
             if not self.drops_unused_fields:
                 return self._collate_fn(examples)
@@ -198,7 +198,7 @@ class Batcher:
         """Collators written for `transformers.Trainer` count on it to remove a tokenized row's other columns."""
         if not (isinstance(row, Mapping) and "input_ids" in row):
             return []
-        model, inner = self._model, self._inner_model
+        model, inner = self.model, self._inner_model
         if not isinstance(model.upstream, Upstream) and not isinstance(model, PlainModel):
             return []
         taken = self._input_names | {"label", "label_ids", *(TARGET_KEYS if isinstance(model, PlainModel) else ())}
@@ -207,12 +207,12 @@ class Batcher:
 
     @property
     def _inner_model(self) -> torch.nn.Module:
-        upstream = self._model.upstream
+        upstream = self.model.upstream
         return upstream.transformer if isinstance(upstream, Upstream) else upstream
 
     @cached_property
     def _input_names(self) -> set[str]:
-        upstream = self._model.upstream
+        upstream = self.model.upstream
         return set(upstream.input_names) if isinstance(upstream, Upstream) else own_head.input_names(upstream)
 
 

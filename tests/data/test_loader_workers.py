@@ -233,7 +233,7 @@ def test_a_copy_without_weights_makes_the_same_batches(task, pickled, tmp_path):
     for workers in (0, 1):
         finetune.train(output=tmp_path / str(workers), workers=workers, **options)
     assert tiny.metrics(tmp_path / "1") == tiny.metrics(tmp_path / "0")
-    assert {weight.device.type for weight in pickled[0].batcher._model.parameters()} == {"meta"}
+    assert {weight.device.type for weight in pickled[0].batcher.model.parameters()} == {"meta"}
 
 
 def test_a_stream_and_a_hooked_model_can_be_sent_to_workers(pickled, tmp_path):

@@ -106,8 +106,8 @@ def installed(monkeypatch, forward=_forward):
     recorder = Recorder()
     monkeypatch.setattr("finetune.training.fast.acceleration.recorder_for", lambda device: recorder)
     # A GPU takes torch's own dropout, whose generator a graph follows.
-    monkeypatch.setattr("finetune.model.fast.cheap_layers.dropout", torch.nn.functional.dropout)
-    monkeypatch.setattr("finetune.model.fast.grouped_attention.dropout", torch.nn.functional.dropout)
+    for module in ("cheap_layers", "grouped_attention"):
+        monkeypatch.setattr(f"finetune.model.fast.{module}.kept_mask", lambda shape, rate: None)
     # transformers skips its reads of a mask's values during a capture.
     monkeypatch.setattr("transformers.masking_utils.is_tracing", lambda *_: True)
     with flash_kernel(forward):

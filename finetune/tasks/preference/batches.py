@@ -31,8 +31,8 @@ class PairBatcher(Batcher):
         """The model's output is then what `answer_scores` takes."""
         if (split := super().prepared(batch, loss_only=True)) is not batch:
             return dataclasses.replace(split, features=split.features | {TOKEN_SCORES: True})
-        if self._model not in _known_to_run_whole:
-            _known_to_run_whole.add(self._model)
+        if self.model not in _known_to_run_whole:
+            _known_to_run_whole.add(self.model)
             logger.info(
                 "The model runs whole, so the answers are scored from its full logits, which takes more memory."
             )
