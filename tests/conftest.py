@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -14,8 +15,18 @@ os.environ.update(
 
 import pytest
 
-# Handed out first, so that no worker is left alone with a long file at the end.
-LONG_FILES = ["launching", "processes", "export", "lora", "graphs", "save_faults", "resume", "every_task", "saving"]
+# Handed out first, so that no worker is left alone with a long file at the end. The first forks often, which takes
+# longer the more a worker has loaded.
+LONG_FILES = ["loader_workers", "sharding", "launching", "processes", "recipes", "folds", "lora", "save_faults"]
+
+# The trial save takes a tenth of a tiny run. These folders and files use models that other tests put through it.
+WITHOUT_TRIAL_SAVE = {"cli", "data", "prediction", "reading", "reports", "runs", "scoring", "serving", "tracking"}
+WITHOUT_TRIAL_SAVE |= {"test_accumulation", "test_graphs", "test_resume", "test_resume_changes", "test_scheduling"}
+
+# gloo's thread spins until the one that it has interrupted is ready. Under this policy it interrupts none.
+if hasattr(os, "SCHED_BATCH"):
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # Importing makes a million objects that never die, and each full collection would visit them all.
 gc.set_threshold(50_000)
@@ -32,6 +43,14 @@ def without_waiting_for_the_disk():
     """Only a power cut would show a sync. The commands that tests start still do it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def trial_save_where_it_matters(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if WITHOUT_TRIAL_SAVE & {request.path.parent.name, request.path.stem}:
+            patch.setattr("finetune.training.save_check.SaveCheck.rehearse", lambda *given, **named: None)
         yield
 
 

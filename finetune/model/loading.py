@@ -20,7 +20,7 @@ from finetune.model.adapters.lora import Adapter
 from finetune.model.folders import ADAPTER_WEIGHTS, module_folders, verified_config
 from finetune.model.layer_parts import InParts
 from finetune.model.pretrained import architecture_of, auto_class_of_body, read_config, saved_class
-from finetune.model.weight_files import read_tensor, shapes_in
+from finetune.model.weight_files import read_tensors, shapes_in
 from finetune.notices import logger
 from finetune.run_files import MODULE_DESCRIPTION, RUN_DESCRIPTION, read_object
 from finetune.runtime import shards
@@ -115,11 +115,11 @@ def load_published(
 
 def restore_weights(model: PreTrainedModel, folder: Path) -> None:
     """Fill `model` in place from its own `save_pretrained` folder."""
-    paths = {name: path for path in sorted(folder.glob("model*.safetensors")) for name in shapes_in(path)}
-    shapes = {name: shape for path in set(paths.values()) for name, shape in shapes_in(path).items()}
+    files = {path: shapes_in(path) for path in sorted(folder.glob("model*.safetensors"))}
+    shapes = {name: shape for each in files.values() for name, shape in each.items()}
     current, renamed = model.state_dict(keep_vars=True), {}
-    filled = {current[name] for name in paths if name in current}  # tied weights are stored once
-    if not (paths.keys() <= current.keys() and filled.issuperset(current.values())):
+    filled = {current[name] for name in shapes if name in current}  # tied weights are stored once
+    if not (shapes.keys() <= current.keys() and filled.issuperset(current.values())):
         if any(map(shards.is_sharded, current.values())):
             logger.warning(
                 "The main process reads all of %s for a moment, since transformers renames its weights.", folder
@@ -128,8 +128,9 @@ def restore_weights(model: PreTrainedModel, folder: Path) -> None:
         shapes = {name: value.shape for name, value in renamed.items()}
     if misfits := [name for name, shape in shapes.items() if name not in current or current[name].shape != shape]:
         raise FinetuneError(f"The weights in {folder} do not fit this model, first {misfits[0]}. Use the same model.")
-    for name in shapes:
-        shards.assign(current[name], renamed[name] if renamed else read_tensor(paths[name], name))
+    stored = (each for path, names in files.items() for each in read_tensors(path, names))
+    for name, values in renamed.items() or stored:
+        shards.assign(current[name], values)
 
 
 def load_adapted(folder: Path, cls: type[PreTrainedModel], saved: Json) -> Adapter:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -41,10 +41,14 @@ def shapes_in(path: Path) -> dict[str, torch.Size]:
         return {name: torch.Size(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
-def read_tensor(path: Path, name: str) -> Tensor:
-    """In memory of its own. A mapped file would stay in the process's memory, and may be removed."""
+def read_tensors(path: Path, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """Each in memory of its own. A mapped file would stay in the process's memory, and may be removed."""
     with safe_open(path, "pt", backend="pread") as file:
-        return file.get_tensor(name)
+        yield from ((name, file.get_tensor(name)) for name in names)
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    return dict(read_tensors(path, [name]))[name]
 
 
 def _name_of(dtype: torch.dtype) -> str:
