@@ -88,9 +88,9 @@ class BasePredictor(ABC):
         """The `index`, `text` and `score` of each candidate, the best first. An embedding model's is the cosine."""
         if self._task_name not in ("ranking", "similarity"):
             raise FinetuneError("rank needs a model for the task ranking or similarity. Use predict.")
-        if isinstance(candidates, str):
-            raise FinetuneError("rank takes a query and a list of candidates.")
         texts = list(candidates)
+        if isinstance(candidates, str | Mapping) or not all(isinstance(each, str) for each in (query, *texts)):
+            raise FinetuneError("rank takes a query and a list of candidates, each of which is one text.")
         if self._task_name == "ranking":
             records = enumerate(self.predict([(query, text) for text in texts]))
         else:

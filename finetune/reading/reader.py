@@ -156,7 +156,8 @@ class Reader(ABC):
         if not known or data.settings.text_column or data.columns in ([], ["1"]) or data.format == beir.FORMAT:
             return
         trained, taken = self.text_columns(known), self.text_columns(decided)
-        if not all(map(str.isdecimal, trained)) and not set(map(folded, taken)) <= set(map(folded, trained)):
+        old, new = set(map(folded, trained)), set(map(folded, taken))
+        if not all(map(str.isdecimal, trained)) and old - new and new - old:
             logger.warning(
                 "The model was trained on %s, but %s has no such column, so %s is read. --text-column chooses another.",
                 *(list_columns(trained), data.name, list_columns(taken)),

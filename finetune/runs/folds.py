@@ -55,6 +55,8 @@ def cross_validate(settings: RunSettings, splits: Splits, caller: Caller) -> Res
     with parent_run(settings, splits, caller, OF_FOLDS) as parent:
         children = [f"folds/{number}" for number in range(1, count + 1)]
         if not (told := parent.runtime.on_main(partial(read_record, output / FOLDS, Folds))):
+            if data.spec.task.scores_the_start and not data.dev:
+                parent.runtime.on_main(partial(_score_the_start, parent, splits, folds))
             _train_folds(parent, splits, folds, children)
             told = parent.runtime.on_main(partial(_conclude, parent, splits, folds, children))
         parent.runtime.on_main(lambda: list(map(parent.remove, children)))
@@ -67,6 +69,15 @@ def cross_validate(settings: RunSettings, splits: Splits, caller: Caller) -> Res
     prefix = "out_of_fold/" * bool(data.dev)
     scores = {prefix + name: value for name, value in numbers_of(told["scores"]).items()}
     return dataclasses.replace(result, scores=result.scores | scores)
+
+
+def _score_the_start(parent: Parent, splits: Splits, folds: np.ndarray) -> None:
+    settings = parent.settings
+    with parent.quiet():
+        model = build_model(settings, splits).to(choose_device(settings.device))
+        scorers = [_evaluated(model, settings, _without(splits, folds == each)[1]).scorer for each in np.unique(folds)]
+    scores = scorers[-1].pooled([each.inferred for each in scorers if each.inferred is not None])
+    logger.info("Before training, over all %d rows: %s.", len(folds), format_scores(numbers_of(scores)))
 
 
 def _train_folds(parent: Parent, splits: Splits, folds: np.ndarray, children: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import random
+import re
 import shutil
 import tracemalloc
 from collections import defaultdict
@@ -20,6 +21,8 @@ import finetune
 from evaluators import SearchEvaluator
 from finetune.cli import main
 from finetune.errors import FinetuneError
+from finetune.reading.corpus import corpus_at, documents_of
+from finetune.settings.options import ReadingSettings
 from finetune.tasks.similarity.searching import Judgement, searched
 
 WORDS = tiny.VOCABULARY[5:]
@@ -182,6 +185,8 @@ def test_rank_orders_by_the_cosine(model):
     ranked = finetune.load(model).rank("cat", WORDS)
     assert [each["index"] for each in ranked] == cosines.argsort(descending=True).tolist()
     assert ranked[0]["score"] == pytest.approx(cosines.max().item(), abs=1e-5)
+    with pytest.raises(FinetuneError, match="a list of candidates"):
+        finetune.load(model).rank("cat", {"id": "dog"})
 
 
 @pytest.mark.parametrize(
@@ -206,3 +211,64 @@ def test_trecs_judgements_are_read_and_unknown_ids_are_told(beir, tmp_path, capl
     (row,), _ = reading.read("similarity", tmp_path / "data")
     assert (row["texts"], row["relevance"]) == ([beir[2]["1"], beir[1]["d1"]], 2)
     assert "left out 1 row whose" in caplog.text and "1 queries with no relevant" in caplog.text
+
+
+def test_trecs_judgements_with_short_ids_are_no_labelled_lines(beir, tmp_path):
+    (shutil.copytree(beir[0], tmp_path / "data") / "qrels/train.tsv").unlink()
+    (tmp_path / "data/qrels/train.txt").write_text("".join(f"{n // 3} 0 d{n} 1\n" for n in range(12)))
+    rows, _ = reading.read("similarity", tmp_path / "data")
+    assert [(row["query_id"], row["document_id"]) for row in rows] == [(str(n // 3), f"d{n}") for n in range(12)]
+
+
+def sentences(count):
+    return [[" ".join(random.Random(9 * row + n).sample(WORDS, 5)) for n in range(count)] for row in range(12)]
+
+
+@pytest.mark.parametrize("known", [{}, {"text": ["query", "passage"], "label": None}])
+@pytest.mark.parametrize("names", ["query passage negative", "question answer negative_0 negative_1"])
+def test_negatives_are_read_whatever_the_pair_is_called_and_whatever_training_had(names, known, tmp_path):
+    texts = sentences(len(names.split()))
+    file = tiny.write_csv(tmp_path / "rows.csv", [dict(zip(names.split(), each, strict=True)) for each in texts])
+    assert [row["texts"] for row in reading.read("similarity", file, known)[0]] == texts
+    assert [row["texts"] for row in reading.inputs("similarity", file, known)] == texts
+
+
+def test_passages_may_be_objects(tmp_path):
+    def listed(text):
+        return [{"docid": "7", "title": text.partition(" ")[0], "text": text.partition(" ")[2]}]
+
+    rows = [{"query": a, "positive_passages": listed(b), "negative_passages": listed(c)} for a, b, c in sentences(3)]
+    found, _ = reading.read("similarity", write_lines(tmp_path / "rows.jsonl", rows), text_column=list(rows[0]))
+    assert [row["texts"] for row in found] == sentences(3)
+
+
+@pytest.mark.parametrize(
+    ("second", "number", "score"),
+    [("passage", "pid", None), ("positive", "page", None), ("passage", "page", "page"), ("positive", "score", "score")],
+)
+def test_other_numbers_are_no_score_in_silence(second, number, score, tmp_path, caplog):
+    rows = [{number: 7 * n % 11, "query": a, second: b} for n, (a, b) in enumerate(sentences(2))]
+    assert reading.read("similarity", tiny.write_csv(tmp_path / "rows.csv", rows))[1]["label"] == score
+    assert ("taken as the pairs' score" in caplog.text) == (score == "page")
+
+
+def test_a_corpus_is_read_whole(beir, tmp_path, caplog):
+    def texts(name):
+        return [each.text for each in documents_of(corpus_at(str(name), ReadingSettings()))]
+
+    assert texts(beir[0]) == list(beir[1].values())
+    lines = ["\t".join(each) for each in sentences(2)]
+    (file := tmp_path / "documents.txt").write_text("\n".join(lines))
+    assert texts(file) == lines
+    file.write_text("\n".join(["title\ttext", *lines]))
+    assert texts(file) == [line.replace("\t", " ") for line in lines]
+    assert "not searched" not in caplog.text
+    file.write_text("\n".join(["name\ttext", *lines]))
+    texts(file)
+    assert "the text in 'name' is not searched" in caplog.text
+
+
+def test_folds_show_the_score_before_training(model, tmp_path, caplog):
+    file = tiny.write_csv(tmp_path / "rows.csv", [{"query": a, "positive": b} for a, b in sentences(2)])
+    result = finetune.train(model=model, train=file, output=tmp_path / "run", folds=2, max_steps=1, lr=1e-12)
+    assert re.search(rf"Before training.*ndcg_at_10 {result.scores['ndcg_at_10']:.4f}", caplog.text)

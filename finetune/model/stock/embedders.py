@@ -71,7 +71,9 @@ class Embedder:
             head = SimilarityHead(upstream.hidden_size, **usual | self.head | options)
             if self.weights:
                 head.layers.load_state_dict(self.weights)
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except RuntimeError:
+            raise _refusal(name, "the weights of its layers do not fit their config.json") from None
+        except (KeyError, TypeError, ValueError) as error:
             raise _refusal(name, f"its layers cannot be built ({brief(error)})") from None
         return head
 

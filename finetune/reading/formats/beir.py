@@ -15,8 +15,7 @@ from finetune.reading.columns import cell_text, first_named
 from finetune.reading.tables import Cells, Table
 
 FORMAT = "BEIR"
-
-_IDS = ("id", "doc_id", "docid", "document_id", "corpus_id", "pid", "query_id", "qid")
+IDS = ("id", "doc_id", "docid", "document_id", "corpus_id", "pid", "query_id", "qid")
 _TEXTS = ("text", "contents", "passage", "document", "content", "body", "abstract", "positive", "query")
 _OF_A_JUDGEMENT = (("query_id", "qid"), ("corpus_id", "doc_id", "docid", "document_id", "pid"), ("score", "relevance"))
 _COLUMNS = ["query", "positive", "relevance", "query_id", "document_id"]
@@ -32,6 +31,16 @@ def beir_folder(name: str) -> tuple[Path, str] | None:
     """With the split that `FOLDER:SPLIT` names."""
     folder, _, split = (name, "", "") if Path(name).exists() else name.rpartition(":")
     return (Path(folder), split) if folder and Path(folder, "qrels").is_dir() else None
+
+
+def corpus_file(name: str) -> str:
+    """That of a folder in this layout, or `name` itself."""
+    has_corpus = Path(name).is_dir() and any(Path(name).glob("corpus.*"))
+    return str(_file(Path(name), "corpus")) if has_corpus else name
+
+
+def names_texts(columns: list[str]) -> bool:
+    return first_named(columns, _TEXTS) is not None
 
 
 def beir_table(name: str, role: str, table_of: Callable[[Path], Table]) -> Table:
@@ -77,7 +86,7 @@ def document_columns(table: Table) -> tuple[str | None, str]:
 
 def documents_in(table: Table) -> Iterator[Document]:
     """Without a column of ids, they are empty."""
-    number, (title, text) = first_named(table.columns, _IDS), document_columns(table)
+    number, (title, text) = first_named(table.columns, IDS), document_columns(table)
 
     def document(place: Place, cells: Cells) -> Document:
         try:
@@ -142,7 +151,7 @@ def _judgements(table: Table) -> Iterator[tuple[tuple[str, str], tuple[Place, fl
 
 
 def _texts(table: Table, wanted: set[str]) -> dict[str, str]:
-    if first_named(table.columns, _IDS) is None:
+    if first_named(table.columns, IDS) is None:
         raise FinetuneError(f"{table.path} has no ids among {list_columns(table.columns)}. Name their column '_id'.")
     texts, seen = {}, set()
     for each in documents_in(table):

@@ -9,6 +9,7 @@ from finetune.reading.tables import Entries, Table
 _MARKED = re.compile(r"(?<!\S)__label__(\S+?),?(?:\s+(?:,\s+)?|$)")
 _CODE = re.compile(r"[A-Z]+:\w+|[-+]?\d{1,3}")
 _ENDING = re.compile(r"\S@([^\W\d]+)\s*$")  # after a space, it would name a user
+_TREC = re.compile(r"\d+ +Q?0 +\S+ +-?\d+\s*")  # a relevance judgement
 _FEWEST_LINES = 10
 
 
@@ -21,7 +22,7 @@ def has_marked_labels(file: TextFile) -> bool:
 
 def has_leading_codes(file: TextFile) -> bool:
     """Whether every line starts with one of a few codes, such as `-1` or `LOC:city`."""
-    lines = [line.split(maxsplit=1) for line in file.first_lines if line.strip()]
+    lines = [line.split(maxsplit=1) for line in file.first_lines if line.strip() and not _TREC.fullmatch(line)]
     codes = {words[0] for words in lines}
     return len(lines) >= _FEWEST_LINES and len(codes) <= len(lines) / 2 and all(map(_CODE.fullmatch, codes))
 

@@ -30,7 +30,7 @@ _TRIPLET_NAMES = (
 )
 _PASSAGE_NAMES = ("passage", "document")
 _FEWEST_SAMPLED, _SAMPLED_FOR_A_ROW = 1000, 10
-_NEGATIVE = re.compile(r"(hard_)?(negative|neg)s?(_\d+)?")
+_NEGATIVE = re.compile(r"(hard_)?(negative|neg)s?(_passages|_\d+)?")
 _SCORE_NAMES = PLAIN_LABEL_NAMES | {"score", "scores", "similarity", "similarity_score", "relevance", "relatedness"}
 
 
@@ -49,7 +49,7 @@ class SimilarityReader(Reader):
         if not (columns := _named_texts(table) or _query_and_passage(sample, table)):
             return None
         others = [name for name in table.columns if name not in columns]
-        if others and (is_earlier() or score_column(table, sample.settings, {}, columns)):
+        if others and (is_earlier() or _score_of_pair(table, sample.settings, {}, columns)):
             return None
         if canonical(columns[0]) != "anchor" and any(map(is_label_name, others)):
             return None
@@ -68,9 +68,12 @@ class SimilarityReader(Reader):
             return _judged_rows(table, settings, known), {"text": table.columns[:2], "label": None, "has_corpus": True}
         group = group_column(table, settings, known)
         texts = _text_columns(table, settings, known, labelled)
-        label = score_column(table, settings, known, (*texts, group)) if labelled else None
+        label = _score_of_pair(table, settings, known, (*texts, group)) if labelled else None
+        if len(texts) > 1 and not (label or known.get("label") or settings.text_column or is_earlier()):
+            negatives = (name for name in _negatives(table.columns) if not could_be_scores(table, name))
+            texts = tuple(dict.fromkeys([*texts, *negatives]))
         if labelled:
-            _check_kind(table, texts, label, known)
+            _check_kind(table, texts, label, known, settings)
         rows, decided = _rows(table, texts, label, group, labelled), {"text": list(texts), "label": label}
         if not settings.corpus:
             return rows, decided
@@ -157,11 +160,14 @@ def _rows(table: Table, texts: Sequence[str], label: str | None, group: str | No
 
 
 def _listed(cell: object) -> list[object]:
-    """A cell's texts: one, or a list of them, which a CSV file has in print."""
+    """A cell's texts: one, or a list of them, which a CSV file has in print. One may be an object with a `text`."""
     if isinstance(cell, str) and cell.startswith(('["', "['", "[]")) and not is_earlier():
         with suppress(ValueError):
             cell = found if isinstance(found := literal(cell), list) else cell
-    return cell if isinstance(cell, list) else [cell]
+    return [
+        f"{each.get('title') or ''} {each['text']}".strip() if isinstance(each, dict) and each.get("text") else each
+        for each in (cell if isinstance(cell, list) else [cell])
+    ]
 
 
 def _named_texts(table: Table) -> tuple[str, ...]:
@@ -210,6 +216,17 @@ def score_column(table: Table, settings: ReadingSettings, known: Json, taken: Co
     return next(iter(candidates), None)
 
 
+def _score_of_pair(table: Table, settings: ReadingSettings, known: Json, taken: Sequence[str | None]) -> str | None:
+    """An id is none. Nor, beside a column named as the positive, are numbers that only happen to be there."""
+    if is_earlier():
+        return score_column(table, settings, known, taken)
+    is_positive = canonical(str(taken[1])) in _TRIPLET_NAMES[1]
+    wanted = chosen_label(table, settings), column_named(table, known.get("label"))
+    others = (name for name in table.columns if name not in wanted and canonical(name) not in _SCORE_NAMES)
+    passed = [name for name in others if is_positive or canonical(name) in beir.IDS]
+    return score_column(table, settings, known, (*taken, *passed))
+
+
 def number(value: str | float, origin: str, what: str) -> float:
     """A finite number, also from true or false, or from text with a decimal comma."""
     if isinstance(value, str):
@@ -238,11 +255,7 @@ def _text_columns(table: Table, settings: ReadingSettings, known: Json, labelled
         if len(texts) < 1 + labelled or len(set(texts)) < len(texts):
             raise FinetuneError(f"--text-column takes {wanted}, all different; not {list_columns(texts)}.")
         return texts
-    if texts := remembered_texts(table, known):
-        # Another file may have more negatives than the training file.
-        has_more = _negatives(known["text"]) and not is_earlier()
-        return tuple(dict.fromkeys([*texts, *_negatives(table.columns)])) if has_more else texts
-    if texts := _named_texts(table):
+    if texts := remembered_texts(table, known) or _named_texts(table):
         return texts
     prose = [name for name, column in table.profiles.items() if column.like_prose]
     if len(prose) == len(table.columns) == 3 and not table.has_header:
@@ -257,7 +270,13 @@ def _text_columns(table: Table, settings: ReadingSettings, known: Json, labelled
         ) from None
 
 
-def _check_kind(table: Table, texts: Sequence[str], label: str | None, known: Json) -> None:
+def _check_kind(table: Table, texts: Sequence[str], label: str | None, known: Json, settings: ReadingSettings) -> None:
+    if label and table.has_header and not (known or settings.label_column or canonical(label) in _SCORE_NAMES):
+        logger.warning(
+            "%s: %r is taken as the pairs' score, since it is the only column of numbers. If every pair is a match, "
+            "rename %r to 'positive'.",
+            *(table.path, label, texts[1]),
+        )
     if label is not None and len(texts) > 2:
         raise FinetuneError(
             f"{table.path} has negatives and a score ({label!r}), but a score is for a pair. "
