@@ -21,7 +21,8 @@ LONG_FILES = ["loader_workers", "sharding", "launching", "processes", "recipes",
 
 # The trial save takes a tenth of a tiny run. These folders and files use models that other tests put through it.
 WITHOUT_TRIAL_SAVE = {"cli", "data", "prediction", "reading", "reports", "runs", "scoring", "serving", "tracking"}
-WITHOUT_TRIAL_SAVE |= {"test_accumulation", "test_graphs", "test_resume", "test_resume_changes", "test_scheduling"}
+WITHOUT_TRIAL_SAVE |= {"test_accumulation", "test_graphs", "test_resume_changes", "test_scheduling"}
+WITHOUT_TRIAL_SAVE |= {"test_chat_files", "test_docs", "test_export", "test_mirror", "test_onnx"}
 
 # gloo's thread spins until the one that it has interrupted is ready. Under this policy it interrupts none.
 if hasattr(os, "SCHED_BATCH"):

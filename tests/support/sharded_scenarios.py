@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import finetune
-from finetune.training import loop, sharded
+from finetune.training import loop, save_check, sharded
 
 COMMANDS = {task: (task, {}) for task in every_task.TASKS} | {
     "lora": ("causal-lm", {"lora": True, "lora_dropout": 0.0, "lora_rank": 2, "gradient_checkpointing": True}),
@@ -30,6 +30,7 @@ COMMANDS = {task: (task, {}) for task in every_task.TASKS} | {
     "padded": ("seq2seq", {"execution": "plain", "accumulation_steps": 2}),
     "frozen": ("regression", {"freeze_upstream": True}),
 }
+WITH_TRIAL_SAVE = ("classification", "seq2seq", "lora")  # it gathers each weight several times
 RESUMED = {2: "lora", 3: "averaged"}  # by the number of processes
 RUN = {2: [name for name in COMMANDS if name != "averaged"], 3: ["averaged", "causal-lm"]}
 
@@ -62,6 +63,8 @@ def command(name, samples, output, pause_at=None, **options):
         patch.setattr(finetune.model.fast.cheap_layers.Dropout, "forward", lambda self, values: values)
         patch.setattr(torch.optim.AdamW.__init__, "__defaults__", (1e-3, (0.9, 0.999), 1e-3, 1e-2, False))
         patch.setattr(loop.Loop, "_take_step", lambda *given: watch(*given))
+        if name not in WITH_TRIAL_SAVE:
+            patch.setattr(save_check.SaveCheck, "rehearse", lambda *given, **named: None)
         try:
             result = finetune.train(**options, output=output)
         except finetune.Paused:
