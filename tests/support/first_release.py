@@ -16,7 +16,7 @@ RECORDED = places.FIXTURES / "first-release"
 
 
 def unpacked(case, folder, monkeypatch):
-    shutil.unpack_archive(RECORDED / f"{case}.tar.xz", folder, filter="data")
+    shutil.unpack_archive(RECORDED / f"{case}.tar.xz", folder)
     monkeypatch.chdir(folder)
     return json.loads(Path("expected.json").read_text())
 
