@@ -20,6 +20,7 @@ from finetune.model.fast.execution import evaluating
 from finetune.model.sequential import Model
 from finetune.notices import logger
 from finetune.objective import Backpropagate, Loss, Objective, Totals
+from finetune.runtime.memory import return_freed_memory
 from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import seed_all
 from finetune.schema import Example, Row, State, count_tokens
@@ -130,6 +131,8 @@ class CachedContrast(Objective):
             for place, part in enumerate(parts[1:], 1):
                 run(place, part, later.append)
         for place, part in enumerate(parts):
+            if len(parts) > 1 and self.device.type == "cpu":  # parts of other shapes cannot use each other's gaps
+                return_freed_memory()
             run(place, part, partial(push, place) if place else compare)
         return found["loss"]
 
