@@ -233,6 +233,12 @@ def test_negatives_are_read_whatever_the_pair_is_called_and_whatever_training_ha
     assert [row["texts"] for row in reading.inputs("similarity", file, known)] == texts
 
 
+def test_a_negative_is_not_guessed_to_be_the_positive(tmp_path):
+    rows = [{"query": "", "passage": a, "negative": b} for a, b in sentences(2)]
+    with pytest.raises(FinetuneError, match="cannot tell which"):
+        reading.read("similarity", tiny.write_csv(tmp_path / "rows.csv", rows))
+
+
 def test_passages_may_be_objects(tmp_path):
     def listed(text):
         return [{"docid": "7", "title": text.partition(" ")[0], "text": text.partition(" ")[2]}]

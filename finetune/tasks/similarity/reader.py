@@ -261,13 +261,13 @@ def _text_columns(table: Table, settings: ReadingSettings, known: Json, labelled
     if len(prose) == len(table.columns) == 3 and not table.has_header:
         return tuple(prose)
     label = chosen_label(table, settings) if labelled else None
-    try:
-        return ColumnGuesser(table).texts(2 if labelled else None, label=label, group=None)
-    except FinetuneError:
-        raise FinetuneError(
-            f"{table.path}: cannot tell which of {list_columns(table.columns)} hold the texts. "
-            f"Give --text-column {wanted}."
-        ) from None
+    with suppress(FinetuneError):
+        texts = ColumnGuesser(table).texts(2 if labelled else None, label=label, group=None)
+        if not (labelled and _negatives(texts)) or is_earlier():  # a negative must not be learnt as a match
+            return texts
+    raise FinetuneError(
+        f"{table.path}: cannot tell which of {list_columns(table.columns)} hold the texts. Give --text-column {wanted}."
+    )
 
 
 def _check_kind(table: Table, texts: Sequence[str], label: str | None, known: Json, settings: ReadingSettings) -> None:
