@@ -88,10 +88,11 @@ class BasePredictor(ABC):
         """The `index`, `text` and `score` of each candidate, the best first. An embedding model's is the cosine."""
         if self._task_name not in ("ranking", "similarity"):
             raise FinetuneError("rank needs a model for the task ranking or similarity. Use predict.")
-        texts = list(candidates)
-        if isinstance(candidates, str | Mapping) or not all(isinstance(each, str) for each in (query, *texts)):
+        texts, ranks_pairs = list(candidates), self._task_name == "ranking"
+        are_texts = not isinstance(candidates, Mapping) and all(isinstance(each, str) for each in (query, *texts))
+        if isinstance(candidates, str) or not (are_texts or ranks_pairs):  # 0.1 ranked a dictionary's keys
             raise FinetuneError("rank takes a query and a list of candidates, each of which is one text.")
-        if self._task_name == "ranking":
+        if ranks_pairs:
             records = enumerate(self.predict([(query, text) for text in texts]))
         else:
             embedded = self.predict([query], embed_as="query") + self.predict(texts, embed_as="document")

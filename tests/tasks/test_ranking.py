@@ -150,6 +150,7 @@ def test_a_file_is_learnt_and_the_run_keeps_its_head_as_a_model(pretrained, tmp_
     assert result.scores["map"] > 0.95
     predictor = finetune.load(run)
     assert predictor.rank("so very", ["red blue", "cat dog", "pink pink"])[0]["index"] == 1
+    assert predictor.rank("so very", dict.fromkeys(["red blue", "cat dog"]))[0]["text"] == "cat dog"
 
     capsys.readouterr()
     assert main(["predict", str(run), str(dev)]) == 0
