@@ -157,7 +157,7 @@ def report_truncation(truncated: int, total: int, name: str) -> None:
     if truncated:
         logger.warning(
             "%d of %d %s texts are longer than the input limit and were cut. "
-            "Raise --max-length (max_length=) if the model takes more. "
-            "A classifier can read them whole with --windows.",
+            "Train with a higher --max-length (max_length=) if the model takes more. "
+            "A classifier that is trained with --windows reads them whole.",
             *(truncated, total, name),
         )

@@ -48,11 +48,7 @@ def documents_of(corpus: Json) -> Iterator[Document]:
 def _table(corpus: Json) -> Table:
     """A text file's lines are whole documents, tabs and all, unless its first line names columns."""
     data = Input(corpus["file"], ReadingSettings(encoding=corpus["encoding"]), labelled=False)
-    if (
-        data.suffix != ".txt"
-        or data.has_structure
-        or beir.names_texts(re.split("[\t,;]", data.texts[0].first_lines[0]))
-    ):
+    if data.suffix != ".txt" or data.has_structure or _is_header(data.texts[0].first_lines[0]):
         return data.table()
 
     def entries() -> Entries:
@@ -62,3 +58,9 @@ def _table(corpus: Json) -> Table:
             )
 
     return Table(data.name, ["text"], entries, "plain text")
+
+
+def _is_header(line: str) -> bool:
+    """A sentence, too, may have the word "body" between two commas."""
+    names = line.split("\t") if "\t" in line else re.split("[,;]", line)
+    return beir.names_texts(names) and ("\t" in line or all(len(name.split()) < 2 for name in names))

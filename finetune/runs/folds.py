@@ -56,7 +56,7 @@ def cross_validate(settings: RunSettings, splits: Splits, caller: Caller) -> Res
         children = [f"folds/{number}" for number in range(1, count + 1)]
         if not (told := parent.runtime.on_main(partial(read_record, output / FOLDS, Folds))):
             if data.spec.task.scores_the_start and not data.dev:
-                parent.runtime.on_main(partial(_score_the_start, parent, splits, folds))
+                parent.runtime.on_main(partial(_score_the_start, parent, splits, folds, children[0]))
             _train_folds(parent, splits, folds, children)
             told = parent.runtime.on_main(partial(_conclude, parent, splits, folds, children))
         parent.runtime.on_main(lambda: list(map(parent.remove, children)))
@@ -71,7 +71,9 @@ def cross_validate(settings: RunSettings, splits: Splits, caller: Caller) -> Res
     return dataclasses.replace(result, scores=result.scores | scores)
 
 
-def _score_the_start(parent: Parent, splits: Splits, folds: np.ndarray) -> None:
+def _score_the_start(parent: Parent, splits: Splits, folds: np.ndarray, first_child: str) -> None:
+    if (parent.path / first_child).exists():  # an earlier launch has told it
+        return
     settings = parent.settings
     with parent.quiet():
         model = build_model(settings, splits).to(choose_device(settings.device))

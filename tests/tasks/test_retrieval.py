@@ -266,6 +266,8 @@ def test_a_corpus_is_read_whole(beir, tmp_path, caplog):
     lines = ["\t".join(each) for each in sentences(2)]
     (file := tmp_path / "documents.txt").write_text("\n".join(lines))
     assert texts(file) == lines
+    file.write_text("\n".join(prose := ["Good for mind, body, and soul", "Rest, sleep, and eat"]))
+    assert texts(file) == prose
     file.write_text("\n".join(["title\ttext", *lines]))
     assert texts(file) == [line.replace("\t", " ") for line in lines]
     assert "not searched" not in caplog.text
@@ -274,7 +276,11 @@ def test_a_corpus_is_read_whole(beir, tmp_path, caplog):
     assert "the text in 'name' is not searched" in caplog.text
 
 
-def test_folds_show_the_score_before_training(model, tmp_path, caplog):
+def test_folds_show_the_score_before_training(model, tmp_path, caplog, monkeypatch):
     file = tiny.write_csv(tmp_path / "rows.csv", [{"query": a, "positive": b} for a, b in sentences(2)])
-    result = finetune.train(model=model, train=file, output=tmp_path / "run", folds=2, max_steps=1, lr=1e-12)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("finetune.runs.folds._conclude", lambda *_: 1 / 0)
+        finetune.train(model=model, train=file, output=tmp_path / "run", folds=2, max_steps=1, lr=1e-12)
+    result = finetune.resume(tmp_path / "run")
+    assert caplog.text.count("Before training, over all") == 1
     assert re.search(rf"Before training.*ndcg_at_10 {result.scores['ndcg_at_10']:.4f}", caplog.text)
