@@ -1,14 +1,18 @@
-"""Keeping host memory low."""
+"""Keeping host memory low, and quick to get."""
 
 import ctypes
 import math
 import mmap
+import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as mallopt numbers them
+_LARGEST_ON_THE_HEAP = 1 << 25  # glibc's thresholds rise by themselves, to this and to twice this
 
 
 def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -24,3 +28,19 @@ def return_freed_memory() -> None:
     """After keeping small parts of large tensors. glibc would hold on to the gaps, which are several times as large."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Around training on a CPU. glibc would return each step's gradients, and the next would wait for fresh pages."""
+    is_tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ)
+    if is_tuned or sys.platform != "linux" or not (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
+        yield
+        return
+    tune(_MMAP_THRESHOLD, _LARGEST_ON_THE_HEAP)
+    tune(_TRIM_THRESHOLD, -1)  # never
+    try:
+        yield
+    finally:
+        tune(_TRIM_THRESHOLD, 2 * _LARGEST_ON_THE_HEAP)
+        return_freed_memory()

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from finetune.notices import logger
 from finetune.objective import Recipe
 from finetune.prediction.predictor import Predictor
 from finetune.run_files import KEPT_BASES, LOG, RUN_DESCRIPTION, Folds
+from finetune.runtime.memory import keeping_freed_memory
 from finetune.runtime.precision import Precision
 from finetune.runtime.processes import Runtime, choose_device
 from finetune.runtime.randomness import keeping_random_state
@@ -42,7 +44,7 @@ from finetune.training.callbacks import Callback, Run, hooks_of
 from finetune.training.interruption import Interruption
 from finetune.training.loop import Loop
 from finetune.training.optim.optimization import Optimizers
-from finetune.training.sharded import ending_shards
+from finetune.training.sharded import ending_shards, sharding
 from finetune.training.step_scoring import StepScorer
 from finetune.training.steps import Step, overrides
 
@@ -231,7 +233,8 @@ class Trainer:
                     *(best, selection.metric),
                 )
         try:
-            loop.train()
+            with keeping_freed_memory() if loop.runtime.device.type == "cpu" and not sharding() else nullcontext():
+                loop.train()
         except (Paused, FinetuneError) as ending:
             logger.info("%s", ending, extra=FILE_ONLY)
             raise
