@@ -36,11 +36,19 @@ def loss_of_model(model: nn.Module, features: object) -> Tensor:
     return loss
 
 
-def plan_batches(examples: Sequence[object], size: int, keep_order: bool = False) -> list[list[int]]:
-    """Positions of like length together, the longest first, so that a lack of memory shows at once."""
+def plan_batches(examples: Sequence[object], size: int, keep_order: bool = False, room: int = 0) -> list[list[int]]:
+    """Positions of like length together, the longest first, so that a lack of memory shows at once.
+
+    A batch has more than `size` examples if they still fit in a `room` of that many tokens.
+    """
     lengths = None if keep_order else token_counts(examples)
     order = list(range(len(examples))) if lengths is None else sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    plan, start = [], 0
+    while start < len(order):
+        end = start + (size if lengths is None else max(size, room // max(lengths[order[start]], 1)))
+        plan.append(order[start:end])
+        start = end
+    return plan
 
 
 def infer(

@@ -9,6 +9,7 @@ from finetune.data.inference import plan_batches
 from finetune.errors import FinetuneError, brief
 from finetune.model.adapters.origins import local_bases
 from finetune.model.fast.execution import evaluating
+from finetune.model.own_head import language_task
 from finetune.model.sequential import Model, one_branch
 from finetune.model.upstream import Upstream, adapters_of, fast_layers, paths_of
 from finetune.prediction.base import BasePredictor
@@ -26,6 +27,7 @@ from finetune.tasks.model import FileTask, TaskModel
 from heads import EmptyHeads
 
 _LABEL_KEYS = ("label", "labels")
+_ROOM_ON_A_CPU, _ROOM_ELSEWHERE = 1024, 8192  # tokens in a batch; fewer leave matrix products short of their speed
 
 
 class Predictor(BasePredictor):
@@ -56,7 +58,10 @@ class Predictor(BasePredictor):
         self._precision = Precision(automatic_precision(device, width) if name == "auto" else name, device)
         for adapter in adapters_of(model) if device.type == "cpu" and self._precision.half_type is None else ():
             adapter.widen()
+        self._room = 0
         if isinstance(model.upstream, Upstream):
+            if batch_size is None and collate_fn is None and language_task(model.upstream.transformer) is None:
+                self._room = _ROOM_ON_A_CPU if device.type == "cpu" else _ROOM_ELSEWHERE
             model.upstream.choose_path()  # now, so that threads never race to do it
             if self._precision.half_type is not None and device.type == "cuda":
                 paths_of(model.upstream).use_flash(self._precision.half_type)
@@ -132,7 +137,7 @@ class Predictor(BasePredictor):
             self._precision.autocast(),
             self._noting_novelty(task, notes_novelty),
         ):
-            for positions in plan_batches(examples, self._batch_size):
+            for positions in plan_batches(examples, self._batch_size, room=self._room):
                 batch = self._collate([examples[i] for i in positions])
                 records.update(zip(positions, task.predict(batch, self._batcher, **options), strict=True))
         return [records[i] for i in range(len(examples))]

@@ -41,7 +41,7 @@ def our_loss(stock, data):
     return upstream(paths_of(upstream).prepare(upstream.collate(data), 64, loss_only=True))["loss"], upstream
 
 
-@pytest.mark.parametrize("lengths", [(3, 60, 5, 57, 4), (7, 3), (6,)], ids=str)
+@pytest.mark.parametrize("lengths", [(3, 60, 5, 57, 4), (7, 3), (6, 6)], ids=str)
 @pytest.mark.parametrize(("family", "options"), CASES)
 def test_a_classifier_has_transformers_loss_and_gradients(family, options, lengths):
     stock = classifier(family, **options).eval()

@@ -125,3 +125,14 @@ def test_misplaced_paths_are_clear_errors(run, tmp_path):
 def test_a_tagger_takes_sentences_for_sentences(content, texts, tmp_path):
     (tmp_path / "new.txt").write_text(content, encoding="utf-8")
     assert reading.inputs("tagging", tmp_path / "new.txt") == [{"text": text} for text in texts]
+
+
+def test_short_texts_share_larger_batches_unless_a_size_is_given(run):
+    texts, found = TEXTS * 10, {}
+    for size in (None, 32):
+        predictor, sizes = finetune.load(run, batch_size=size), []
+        predictor.model.head.register_forward_pre_hook(lambda _, given, to=sizes: to.append(given[0]["layout"].lengths))
+        found[size] = predictor.predict(texts), sizes
+    assert max(map(len, found[32][1])) == 32 < max(map(len, found[None][1]))
+    assert max(map(sum, found[None][1])) <= 1024
+    assert [record["score"] for record in found[None][0]] == scores(found[32][0])

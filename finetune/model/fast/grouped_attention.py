@@ -46,12 +46,15 @@ class GroupedAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
         """Each is `[tokens, heads, size]`, as is the result."""
-        kind = pattern.causal, pattern.window
+        if query.is_cpu and torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):  # half precision would compile a kernel for each group's shape
+                return self(query.float(), key.float(), value.float(), pattern).to(value.dtype)
+        kind, [first, *others] = (pattern.causal, pattern.window), self._layout.groups
         if kind not in self._masks:
             self._masks[kind] = [_allowed(group, *kind) for group in self._layout.groups]
-        if self._layout.known_lengths == (len(query),):  # one sequence is a block already
-            query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-            return _attend(query, key, value, self._masks[kind][0], pattern).squeeze(0).transpose(0, 1)
+        if not (others or first.is_ragged or self._layout.has_fixed_shape):  # of one length, they are a block already
+            query, key, value = (each.unflatten(0, first.mask.shape).transpose(1, 2) for each in (query, key, value))
+            return _attend(query, key, value, self._masks[kind][0], pattern).transpose(1, 2).flatten(0, 1)
         inputs = zip(self._blocks(query), self._blocks(key), self._blocks(value), self._masks[kind], strict=True)
         rows = [_attend(*each, pattern=pattern).flatten(0, 2) for each in inputs]
         route = self._route(query.shape[1])
@@ -101,9 +104,6 @@ class _Gather(torch.autograd.Function):
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None, pattern: Pattern) -> Tensor:
-    if queries.is_cpu and torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):  # half precision would compile a kernel for each group's shape
-            return _attend(queries.float(), keys.float(), values.float(), allowed, pattern).to(values.dtype)
     causal, rate = pattern.causal and allowed is None, pattern.dropout
     is_grouped = keys.shape[1] != queries.shape[1]
     # On a GPU, only flash and the quadratic kernel take grouped queries.
