@@ -79,6 +79,7 @@ def test_a_stock_model_run_in_two_parts_takes_its_own_gradient(kind, family, tmp
 def test_the_chunked_loss_equals_torchs(half, softmax, monkeypatch):
     monkeypatch.setattr(chunked_loss, "_SoftmaxInPlace", softmax)
     monkeypatch.setattr(chunked_loss, "_CPU_LOGITS_IN_A_CHUNK", 100)
+    monkeypatch.setattr(chunked_loss, "_CPU_LOGITS_IN_THE_CACHE", 60)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((23, 8), (30, 8), (30,))]
     labels = torch.randint(30, (23,)).masked_fill(torch.arange(23) % 4 == 0, -100)

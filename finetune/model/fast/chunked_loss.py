@@ -13,7 +13,7 @@ from heads.labels import IGNORED_LABEL
 
 # Each chunk reads the whole output matrix, so it must be large enough to pay for that.
 _CPU_LOGITS_IN_A_CHUNK, _GPU_LOGITS_IN_A_CHUNK = 1 << 24, 1 << 26
-_CPU_ROWS_IN_A_SLICE = 512
+_CPU_LOGITS_IN_THE_CACHE, _CPU_ROWS_IN_A_SLICE = 1 << 20, 512
 _FP16_ROOM = 1 << 15
 
 
@@ -125,28 +125,27 @@ class _Softmax:
 
 
 class _SoftmaxInPlace(_Softmax):
-    """On a CPU, fresh memory of this size costs more than the passes that the fused kernel saves."""
+    """For a CPU, where fresh memory is slow. A few rows at a time become their errors while they are in the cache."""
 
     def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
         if not self._scores:  # the first chunk is the largest
-            logits = rows.new_empty(len(rows), len(self._matrix))
-            is_wide = logits.dtype == torch.float32
-            self._scores = [logits, logits if is_wide else torch.empty_like(logits, dtype=torch.float32)]
-        logits, scores = (each[: len(rows)] for each in self._scores)
-        torch.mm(rows, self._matrix.T, out=logits)
-        if logits.dtype != scores.dtype:
-            scores.copy_(logits)
+            self._scores = [rows.new_empty(len(rows), len(self._matrix))]
+        logits = torch.mm(rows, self._matrix.T, out=self._scores[0][: len(rows)])
+        count = max(_CPU_LOGITS_IN_THE_CACHE // len(self._matrix), 1)
+        return torch.cat(list(map(self._losses_leaving_errors, logits.split(count), targets.split(count))))
+
+    def errors(self, targets: Tensor) -> Tensor:
+        return self._scores[0][: len(targets)]
+
+    def _losses_leaving_errors(self, logits: Tensor, targets: Tensor) -> Tensor:
+        scores = logits.float()
         if self._offset is not None:
             scores += self._offset.float()
         scores -= scores.amax(1, keepdim=True)
         chosen = scores.gather(1, targets)
-        self._sums = scores.exp_().sum(1, keepdim=True)
-        return self._sums.log() - chosen
-
-    def errors(self, targets: Tensor) -> Tensor:
-        logits, scores = (each[: len(targets)] for each in self._scores)
-        _less_one(scores.div_(self._sums), targets)
-        return scores if logits.dtype == scores.dtype else logits.copy_(scores)
+        sums = scores.exp_().sum(1, keepdim=True)
+        logits.copy_(_less_one(scores.div_(sums), targets))
+        return sums.log() - chosen
 
 
 class _CappedSoftmax(_Softmax):
@@ -177,15 +176,13 @@ def _less_one(probabilities: Tensor, targets: Tensor) -> Tensor:
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, memory: Tensor | None = None) -> Tensor:
     """In fp32. Where there is no `total` yet, it starts in `memory`."""
-    if total is None:
-        if memory is None:
-            return (left @ right).float()
-        if left.dtype == memory.dtype:
-            return torch.mm(left, right, out=memory)
-        total = memory.zero_()
-    if left.dtype == total.dtype:
-        return total.addmm_(left, right)
-    step = _CPU_ROWS_IN_A_SLICE if total.is_cpu else len(total)  # a CPU widens the product in a copy
-    for part, rows in zip(total.split(step), left.split(step), strict=True):
-        part += rows @ right
-    return total
+    if total is None and memory is None:
+        return (left @ right).float()
+    target = memory if total is None else total
+    assert target is not None
+    if left.dtype == target.dtype:
+        return torch.mm(left, right, out=target) if total is None else total.addmm_(left, right)
+    step = _CPU_ROWS_IN_A_SLICE if target.is_cpu else len(target)  # a CPU widens the product in a copy
+    for part, rows in zip(target.split(step), left.split(step), strict=True):
+        (part.copy_ if total is None else part.add_)(rows @ right)
+    return target
