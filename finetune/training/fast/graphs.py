@@ -57,6 +57,7 @@ class Graphs:
         self._dropouts = [module for module in self._modules if isinstance(module, nn.Dropout)]
         self._ragged = getattr(model.head, "ragged_features", ()) if _is_known(model.head) else None
         self._gradients: dict[int, Tensor] = {}  # by the weight's place; a graph needs their addresses to stay
+        self._written = frozenset[int]()  # in this step. The others hold an earlier step's values
         self._is_checked = False
 
     def backward(self, loss_of: LossOf, features: Any, share: float, scale: Tensor) -> Tensor:
@@ -76,14 +77,18 @@ class Graphs:
             found = torch.autograd.grad(part * scale, [self._weights[place] for place in places], allow_unused=True)
             used = {place: gradient for place, gradient in zip(places, found, strict=True) if gradient is not None}
             for place in used.keys() - self._gradients.keys():
-                self._gradients[place] = torch.zeros_like(self._weights[place])
-            torch._foreach_add_([self._gradients[place] for place in used], list(used.values()))
+                self._gradients[place] = torch.empty_like(self._weights[place])
+            # Copying the first moves half as much memory as clearing them and adding it would.
+            for write, chosen in ((torch._foreach_copy_, used.keys() - written), (torch._foreach_add_, written)):
+                if places := [place for place in used if place in chosen]:
+                    write([self._gradients[place] for place in places], [used[place] for place in places])
             return part.detach(), frozenset(used)
 
-        attributes = self._attributes()
-        part, used = self._replays.call(work, (filled, torch.tensor(share)), (self._modes(), attributes))
+        attributes, written = self._attributes(), self._written
+        part, used = self._replays.call(work, (filled, torch.tensor(share)), (self._modes(), attributes, written))
         if self._attributes() != attributes:
             raise RuntimeError("a module changes its own attributes in each forward pass")
+        self._written |= used
         for place in used:
             self._weights[place].grad = self._gradients[place]
         return part
@@ -92,8 +97,7 @@ class Graphs:
         return self._updates.call(work, inputs, key)
 
     def clear(self) -> None:
-        if self._gradients:
-            torch._foreach_zero_(list(self._gradients.values()))
+        self._written = frozenset()
 
     def _check_filler(self, loss_of: LossOf, features: object, filled: object) -> None:
         # Neither this pass nor a failed one may move the generators, or a resumed step would differ.
