@@ -75,7 +75,7 @@ def compare(workload: Workload, data: Path, rounds: int, with_defaults: bool) ->
         cells = [
             "" if place else f"{workload.title}, {workload.precision}",
             NAMES[side],
-            f"{1000 * seconds:,.1f}".removesuffix(".0") if seconds < 0.1 else f"{1000 * seconds:,.0f}",
+            milliseconds(seconds) + (f" (host {milliseconds(run['host'])})" if "host" in run else ""),
             "" if side == "ours" else f"**{statistics.median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})",
             f"{run['peak_bytes'] / 2**30:.2f}",
             f"{floor / seconds:.0%}",
@@ -83,6 +83,10 @@ def compare(workload: Workload, data: Path, rounds: int, with_defaults: bool) ->
             f"{run['loss']:.2f}" if "loss" in run else "",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.1f}".removesuffix(".0") if seconds < 0.1 else f"{1000 * seconds:,.0f}"
 
 
 def whole_command(data: Path, every: int, precision: str) -> None:

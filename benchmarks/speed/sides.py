@@ -6,15 +6,19 @@ import json
 import statistics
 import sys
 import tempfile
+import time
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from workloads import Workload, config_of, now, read_banking77, rounds_of, token_rows
+from torch import Tensor
+from workloads import CLASSES, Workload, config_of, now, read_banking77, rounds_of, token_rows
 
 import finetune
+import heads
 from finetune.model import loading
 
 LR = 5e-5
@@ -31,6 +35,19 @@ class Turns:
         self._pipe.send(now() - self._began)
         self._pipe.recv()
         self._began = now()
+
+
+class SeveralHeads(torch.nn.Module):
+    """As a script for the Trainer has them: one pass, and each row's logits from the head that it names."""
+
+    def __init__(self, body: Any, count: int) -> None:
+        super().__init__()
+        self.body, self.heads = body, torch.nn.Linear(body.config.hidden_size, count * CLASSES)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, head: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        states, mask = self.body(input_ids, attention_mask)[0], attention_mask[..., None]
+        logits = self.heads((states * mask).sum(1) / mask.sum(1)).unflatten(1, (-1, CLASSES))
+        return {"loss": torch.nn.functional.cross_entropy(logits.take_along_dim(head[:, None, None], 1)[:, 0], labels)}
 
 
 def measure(workload: Workload, side: str, data: Path, rounds: int, pipe: Connection) -> None:
@@ -53,6 +70,8 @@ def _model(workload: Workload, side: str, base: str) -> Any:
     kind = transformers.AutoModelForCausalLM if is_language else transformers.AutoModelForSequenceClassification
     if workload.made_for == "cpu":
         return kind.from_pretrained(workload.model, config=config_of(workload), dtype=torch.float32)
+    if workload.heads > 1:
+        return _with_several_heads(workload, side)
     model = kind.from_config(config_of(workload), dtype=torch.float32)
     if not workload.lora:
         return model
@@ -73,6 +92,17 @@ def _model(workload: Workload, side: str, base: str) -> Any:
     )
 
 
+def _with_several_heads(workload: Workload, side: str) -> Any:
+    body = transformers.AutoModel.from_config(config_of(workload), dtype=torch.float32, add_pooling_layer=False)
+    if side != "ours":
+        return SeveralHeads(body, workload.heads)
+    classifiers = {
+        str(number): heads.ClassificationHead(body.config.hidden_size, CLASSES, pooling="mean", dropout=0)
+        for number in range(workload.heads)
+    }
+    return finetune.MultiHeadModel(finetune.Upstream(body), classifiers)
+
+
 def _train(
     workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path, rounds: int, pipe: Connection
 ) -> dict[str, Any]:
@@ -82,8 +112,10 @@ def _train(
     drawn = rounds_of(workload, token_rows(workload, data, tokenizer), rounds - (-first // workload.steps), is_grouped)
     timed, others = ([row for each in part for row in each] for part in (drawn[:rounds], drawn[rounds:]))
     rows, peaks, turns = others[: first * workload.batch_size] + timed, [], Turns(pipe)
+    ticks = []
 
     def tick(step: int) -> None:
+        ticks.append(time.perf_counter())
         if step >= first and (step - first) % workload.turn == 0:
             peaks.append(_peak_bytes(workload))
             turns.end()
@@ -96,13 +128,13 @@ def _train(
 
         finetune.Trainer(
             model,
-            rows,
+            _by_head(rows) if workload.heads > 1 else rows,
             output=output,
             tokenizer=None if isinstance(model, finetune.Model) else tokenizer,
             callbacks=[Tick()],
             batch_size=workload.batch_size,
             max_steps=last,
-            shuffle=False,
+            shuffle=workload.heads > 1,  # or a batch would have the rows of one head alone
             lr=LR,
             scheduler="constantlr",
             checkpoint_every="24h",  # the clock runs during the other sides' turns, and they take none
@@ -126,7 +158,17 @@ def _train(
         trainer.train()
         loss = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1]
     tokens = sum(len(row["input_ids"]) for row in timed) / rounds / workload.steps
-    return {"tokens": tokens, "loss": loss, "peak_bytes": peaks[-1]}
+    found = {"tokens": tokens, "loss": loss, "peak_bytes": peaks[-1]}
+    if side == "ours" and workload.made_for == "cuda":  # it waits for the GPU on one step in ten, so not in the median
+        found["host"] = statistics.median(later - earlier for earlier, later in pairwise(ticks[first - 1 :]))
+    return found
+
+
+def _by_head(rows: list[Any]) -> dict[str, list[Any]]:
+    shares: dict[str, list[Any]] = {}
+    for row in rows:
+        shares.setdefault(str(row["head"]), []).append({"input_ids": row["input_ids"], "label": row["labels"]})
+    return shares
 
 
 def _predict(

@@ -41,6 +41,7 @@ class Workload:
     precision: str = "fp32"  # of every side
     lora: bool = False
     four_bits: bool = False
+    heads: int = 1  # classifiers, among which the rows are shared out
 
     @property
     def device(self) -> str:
@@ -53,7 +54,7 @@ class Workload:
 
     @property
     def sides(self) -> list[str]:
-        is_compiled = self.made_for == "cuda" and self.job == "classify"
+        is_compiled = self.made_for == "cuda" and self.job == "classify" and self.heads == 1
         return ["defaults", "compiled" if is_compiled else "tuned", "ours"]
 
 
@@ -65,6 +66,7 @@ WORKLOADS = {
     "predict": Workload("CPU, predicting the Banking77 test set", "cpu", MINILM, "banking77", 32, "predict"),
     "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, **_ON_A_GPU),
     "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, **_ON_A_GPU),
+    "heads": Workload("GPU, the same with two heads", "cuda", BERT, "long", 32, heads=2, **_ON_A_GPU),
     "llama": Workload("GPU, 135M Llama, long-tailed, batch 16", "cuda", LLAMA, "long", 16, "language", **_ON_A_GPU),
     "lora": Workload("GPU, the same with LoRA", "cuda", LLAMA, "long", 16, "language", lora=True, **_ON_A_GPU),
     "4bit": Workload(
@@ -126,7 +128,7 @@ def token_rows(workload: Workload, data: Path, tokenizer: Any) -> list[dict[str,
         rows.append(
             {"input_ids": part, "labels": part if workload.job == "language" else int(start * CLASSES / len(ids))}
         )
-    return rows
+    return rows if workload.heads == 1 else [row | {"head": number % workload.heads} for number, row in enumerate(rows)]
 
 
 def rounds_of(workload: Workload, rows: list[Any], count: int, is_grouped: bool) -> list[list[Any]]:
