@@ -8,6 +8,7 @@ from finetune.digest import digest
 from finetune.errors import FinetuneError
 from finetune.notices import Place, logger, recording
 from finetune.reading.column_names import canonical, list_columns
+from finetune.reading.columns import first_named
 from finetune.reading.formats import beir
 from finetune.reading.formats.beir import Document, document_columns, documents_in
 from finetune.reading.inputs import Input, absolute, is_pipe
@@ -61,6 +62,6 @@ def _table(corpus: Json) -> Table:
 
 
 def _is_header(line: str) -> bool:
-    """A sentence, too, may have the word "body" between two commas."""
-    names = line.split("\t") if "\t" in line else re.split("[,;]", line)
-    return beir.names_texts(names) and ("\t" in line or all(len(name.split()) < 2 for name in names))
+    """A sentence, too, may have the word "body" between two commas, but with a space after them."""
+    names = re.split("[\t,;]", line)
+    return beir.names_texts(names) and bool(not re.search("[,;] ", line) or first_named(names, (*beir.IDS, "title")))

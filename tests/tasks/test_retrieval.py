@@ -266,8 +266,11 @@ def test_a_corpus_is_read_whole(beir, tmp_path, caplog):
     lines = ["\t".join(each) for each in sentences(2)]
     (file := tmp_path / "documents.txt").write_text("\n".join(lines))
     assert texts(file) == lines
-    file.write_text("\n".join(prose := ["Good for mind, body, and soul", "Rest, sleep, and eat"]))
+    file.write_text("\n".join(prose := ["Mind, body, soul", "Rest, sleep, and eat"]))
     assert texts(file) == prose
+    for header in ("source url,text", "doc id, text"):
+        file.write_text(f"{header}\n1,hello there\n2,good bye\n")
+        assert texts(file) == ["hello there", "good bye"]
     file.write_text("\n".join(["title\ttext", *lines]))
     assert texts(file) == [line.replace("\t", " ") for line in lines]
     assert "not searched" not in caplog.text
