@@ -75,7 +75,7 @@ class Graphs:
                 return part, frozenset()
             places = [place for place, weight in enumerate(self._weights) if weight.requires_grad]
             found = torch.autograd.grad(part * scale, [self._weights[place] for place in places], allow_unused=True)
-            used = {place: gradient for place, gradient in zip(places, found, strict=True) if gradient is not None}
+            used = {place: each.to_dense() for place, each in zip(places, found, strict=True) if each is not None}
             for place in used.keys() - self._gradients.keys():
                 self._gradients[place] = torch.empty_like(self._weights[place])
             # Copying the first moves half as much memory as clearing them and adding it would.

@@ -16,7 +16,7 @@ from finetune.notices import logger
 Given = TypeVar("Given")
 Made = TypeVar("Made")
 
-_MOST_GRAPHS = 96
+_MOST_GRAPHS = 192  # a shape has one as a step's first micro-batch, and another as a later one
 _ALIGNMENT = 256
 
 
