@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -127,6 +128,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default: {', '.join(usual)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="in a round, with a turn after each; for a slow machine")
     parser.add_argument(
         "--precision",
         nargs="+",
@@ -161,9 +163,9 @@ def main() -> None:
         elif name != "tests":
             precisions = ["fp32"] if WORKLOADS[name].job == "predict" else options.precision
             for precision in precisions:
-                compare(
-                    workload_named(name, options.data, precision), options.data, options.rounds, not options.tuned_only
-                )
+                workload = workload_named(name, options.data, precision)
+                workload = replace(workload, steps=options.steps, turn=1, warm_up=1) if options.steps else workload
+                compare(workload, options.data, options.rounds, not options.tuned_only)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ WORKLOADS = {
     "mpnet": Workload("CPU, MPNet-base, the same", "cpu", MPNET, "banking77", 32),
     "gpt2": Workload("CPU, distilgpt2, long-tailed, batch 4", "cpu", "distilbert/distilgpt2", "long", 4, "language"),
     "predict": Workload("CPU, predicting the Banking77 test set", "cpu", MINILM, "banking77", 32, "predict"),
+    "predict-64": Workload("CPU, the same with the Trainer at batch 64", "cpu", MINILM, "banking77", 64, "predict"),
     "bert": Workload("GPU, BERT-base, Banking77, batch 32", "cuda", BERT, "banking77", 32, **_ON_A_GPU),
     "bert-long": Workload("GPU, BERT-base, long-tailed, batch 32", "cuda", BERT, "long", 32, **_ON_A_GPU),
     "heads": Workload("GPU, the same with two heads", "cuda", BERT, "long", 32, heads=2, **_ON_A_GPU),
@@ -159,6 +160,8 @@ def ceilings(workload: Workload) -> tuple[float, float]:
             began = now()
             work()
             times.append(now() - began)
+            if sum(times) > 3:  # where bf16 is emulated
+                break
         return min(times)
 
     products = 2 * size**3 / least_seconds(lambda: matrix @ matrix)
