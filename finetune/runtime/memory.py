@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -26,7 +26,7 @@ def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def return_freed_memory() -> None:
     """After keeping small parts of large tensors. glibc would hold on to the gaps, which are several times as large."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if trim := _of_glibc("malloc_trim"):
         trim(0)
 
 
@@ -34,7 +34,7 @@ def return_freed_memory() -> None:
 def keeping_freed_memory() -> Iterator[None]:
     """Around training on a CPU. glibc would return each step's gradients, and the next would wait for fresh pages."""
     is_tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ)
-    if is_tuned or sys.platform != "linux" or not (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if is_tuned or not (tune := _of_glibc("mallopt")):
         yield
         return
     tune(_MMAP_THRESHOLD, _LARGEST_ON_THE_HEAP)
@@ -44,3 +44,7 @@ def keeping_freed_memory() -> Iterator[None]:
     finally:
         tune(_TRIM_THRESHOLD, 2 * _LARGEST_ON_THE_HEAP)
         return_freed_memory()
+
+
+def _of_glibc(name: str) -> Callable[..., int] | None:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None

@@ -176,10 +176,9 @@ def _less_one(probabilities: Tensor, targets: Tensor) -> Tensor:
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, memory: Tensor | None = None) -> Tensor:
     """In fp32. Where there is no `total` yet, it starts in `memory`."""
-    if total is None and memory is None:
-        return (left @ right).float()
     target = memory if total is None else total
-    assert target is not None
+    if target is None:
+        return (left @ right).float()
     if left.dtype == target.dtype:
         return torch.mm(left, right, out=target) if total is None else total.addmm_(left, right)
     step = _CPU_ROWS_IN_A_SLICE if target.is_cpu else len(target)  # a CPU widens the product in a copy
