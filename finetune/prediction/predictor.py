@@ -16,7 +16,7 @@ from finetune.prediction.base import BasePredictor
 from finetune.prediction.evaluation import Request, Scoring
 from finetune.prediction.published import with_label_names
 from finetune.reading.reader import Reader
-from finetune.runtime.precision import Precision, automatic_precision
+from finetune.runtime.precision import Precision, automatic_precision, warn_if_emulated
 from finetune.runtime.processes import Runtime
 from finetune.runtime.randomness import keeping_random_state
 from finetune.schema import Json, Record
@@ -56,6 +56,7 @@ class Predictor(BasePredictor):
         device, name = next(model.parameters()).device, TrainingSettings.of({"precision": precision}).precision
         width = model.upstream.hidden_size if isinstance(model.upstream, Upstream) else 0
         self._precision = Precision(automatic_precision(device, width) if name == "auto" else name, device)
+        warn_if_emulated(self._precision.name, device)
         for adapter in adapters_of(model) if device.type == "cpu" and self._precision.half_type is None else ():
             adapter.widen()
         self._room = 0

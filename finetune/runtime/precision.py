@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from finetune.errors import FinetuneError
+from finetune.notices import logger
 from finetune.schema import State
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,8 +28,23 @@ def automatic_precision(device: torch.device, width: int) -> str:
     return "bf16" if is_supported("bf16", device) else "fp16"
 
 
+def is_emulated(precision: str, device: torch.device) -> bool:
+    """Whether a CPU is known to lack the instructions, and so is several times slower than in fp32."""
+    if precision not in _TYPES or device.type != "cpu" or not torch.cpu._is_avx2_supported():
+        return False
+    return not (_cpu_has_bf16() if precision == "bf16" else torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def warn_if_emulated(precision: str, device: torch.device, is_resumed: bool = False) -> None:
+    if is_emulated(precision, device):
+        logger.warning(
+            "This processor has no %s instructions, so that is several times slower here than fp32. "
+            "Use --precision fp32 (precision=)%s.",
+            *(precision, " with --allow-changes" * is_resumed),
+        )
+
+
 def _cpu_has_bf16() -> bool:
-    """In hardware. Other processors emulate it, several times more slowly than they do fp32."""
     has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return has_instructions and torch.backends.mkldnn.is_available()
 

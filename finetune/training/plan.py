@@ -4,7 +4,7 @@ import torch
 
 from finetune.model.sequential import Model
 from finetune.model.upstream import Upstream, adapters_of, make_trainable_weights_fp32
-from finetune.runtime.precision import automatic_precision, is_supported
+from finetune.runtime.precision import automatic_precision, is_supported, warn_if_emulated
 from finetune.runtime.processes import Runtime
 from finetune.schema import State
 from finetune.settings.options import TrainingSettings
@@ -19,6 +19,7 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
     if precision == "auto":
         can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
         precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
+    warn_if_emulated(precision, runtime.device, is_resumed=bool(saved))
     make_trainable_weights_fp32(model)
     with_experts = saved.get("bf16_experts", False) if saved else precision == "bf16"  # earlier releases left them
     for adapter in adapters_of(model):

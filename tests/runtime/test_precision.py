@@ -47,6 +47,22 @@ def test_a_transformer_learns_and_resumes_exactly_in_half_precision(tmp_path, na
     assert losses[-1] < 0.8 * losses[0]
 
 
+def test_a_run_that_moves_to_a_processor_without_bf16_is_told_a_remedy_that_works(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "_is_avx2_supported", lambda: True)
+    monkeypatch.setattr(precision, "_cpu_has_bf16", lambda: True)
+    for name in ("kept", "changed"):
+        paused(tmp_path / name, 2, precision="bf16")
+    monkeypatch.setattr(precision, "_cpu_has_bf16", lambda: False)
+    types = watch_types(network := resumable.model())
+    resumed(tmp_path / "changed", network=network, precision="fp32", allow_changes=True).fit()
+    assert types == {torch.float32} and "no bf16 instructions" not in caplog.text
+
+    resumed(tmp_path / "kept").fit()
+    assert caplog.text.count("no bf16 instructions") == 1 and "fp32 (precision=) with --allow-changes." in caplog.text
+    finetune.Predictor(tiny.classifier(), precision="bf16")
+    assert caplog.messages[-1].endswith("Use --precision fp32 (precision=).")
+
+
 @pytest.mark.parametrize("optimizer", [None, torch.optim.SGD])
 def test_the_loss_scale_is_taken_out_before_clipping_and_updating(tmp_path, optimizer):
     histories = {"fp32": Weights(), "fp16": Weights()}
