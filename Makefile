@@ -7,7 +7,7 @@ DEMO := runs/demo
 # Installing compiles nothing, so each module is compiled when it is first used, and that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-dev demo docs lint pytest test test-lowest
+.PHONY: install install-dev demo docs lint pytest test test-all test-lowest
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -41,9 +41,12 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 pytest: .venv/installed-dev
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) --usual
 
 test: lint pytest
+
+test-all: lint
+	$(BIN)/$(PYTEST)
 
 # The suite with the lowest versions that setup.py admits. It needs uv, and several GB for torch.
 LOWEST ?= $(HOME)/.cache/finetune-lowest

@@ -7,6 +7,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
     HF_HUB_OFFLINE="1",
+    HF_DEACTIVATE_ASYNC_LOAD="1",  # threads cost more than a tiny model's weights
     WANDB_MODE="disabled",
     WANDB_ERROR_REPORTING="false",
     GLOO_SOCKET_IFNAME="lo",
@@ -19,10 +20,11 @@ import pytest
 # longer the more a worker has loaded.
 LONG_FILES = ["loader_workers", "sharding", "launching", "processes", "recipes", "folds", "lora", "save_faults"]
 
-# The trial save takes a tenth of a tiny run. These folders and files use models that other tests put through it.
-WITHOUT_TRIAL_SAVE = {"cli", "data", "prediction", "reading", "reports", "runs", "scoring", "serving", "tracking"}
-WITHOUT_TRIAL_SAVE |= {"test_accumulation", "test_graphs", "test_resume_changes", "test_scheduling"}
-WITHOUT_TRIAL_SAVE |= {"test_chat_files", "test_docs", "test_export", "test_mirror", "test_onnx"}
+# The trial save and the fitting of a head are slow parts of a tiny run. Only these folders and files do them in full.
+WHOLE_RUNS = {"test_every_task", "test_examples", "test_first_release", "test_released_formats"}
+WITH_TRIAL_SAVE = WHOLE_RUNS | {"classic", "compat", "files", "model", "trainer"}
+WITH_TRIAL_SAVE |= {"test_checkpoints", "test_pausing", "test_plugins", "test_resume", "test_saved_is_scored"}
+WITH_WHOLE_FIT = WHOLE_RUNS | {"runtime", "tasks", "test_folds", "test_launching", "test_recipes", "test_search"}
 
 # gloo's thread spins until the one that it has interrupted is ready. Under this policy it interrupts none.
 if hasattr(os, "SCHED_BATCH"):
@@ -33,7 +35,19 @@ if hasattr(os, "SCHED_BATCH"):
 gc.set_threshold(50_000)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--usual", action="store_true", help="of a test marked usual(...), run only the cases named there")
+
+
+def is_usual(item):
+    marker = item.get_closest_marker("usual")
+    return marker is None or any(name in item.callspec.id for name in marker.args)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.usual:
+        config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+        items[:] = filter(is_usual, items)
     places = {f"test_{name}.py": place for place, name in enumerate(LONG_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
     gc.freeze()
@@ -48,10 +62,13 @@ def without_waiting_for_the_disk():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def trial_save_where_it_matters(request):
+def shortcuts(request):
+    places = {request.path.parent.name, request.path.stem}
     with pytest.MonkeyPatch.context() as patch:
-        if WITHOUT_TRIAL_SAVE & {request.path.parent.name, request.path.stem}:
+        if places.isdisjoint(WITH_TRIAL_SAVE):
             patch.setattr("finetune.training.save_check.SaveCheck.rehearse", lambda *given, **named: None)
+        if places.isdisjoint(WITH_WHOLE_FIT):
+            patch.setattr("finetune.tasks.shared.pooled.linear._MOST_ITERATIONS", 5)
         yield
 
 

@@ -69,6 +69,7 @@ def test_without_an_evaluator_the_last_model_is_saved(tmp_path):
 
 @pytest.mark.parametrize("whole_batches", [False, True])
 @pytest.mark.parametrize("crash_step", [1, 3, 5, 8])
+@pytest.mark.usual("1-True", "3-False", "8-False")
 def test_restore_training_is_exact(tmp_path, whole_batches, crash_step):
     def run(name, **options):
         data = WholeBatches(ROWS) if whole_batches else ROWS

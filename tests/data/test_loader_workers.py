@@ -83,6 +83,7 @@ def pause_and_compare(folder, make_options, number=signal.SIGTERM):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("number", PAUSE_SIGNALS, ids=lambda number: number.name)
+@pytest.mark.usual("SIGTERM-False", "SIGUSR1-True", "SIGINT-True")
 def test_a_signal_to_the_job_pauses_a_run_with_loaders_for_all_its_data(tmp_path, number, persistent):
     def options():
         data = {name: loader(persistent) for name in ("data", "dev", "auxiliary_data")}
@@ -226,6 +227,7 @@ def pickled(monkeypatch):
 
 
 @pytest.mark.parametrize("task", [*TASKS, "causal-lm+lora"])
+@pytest.mark.usual("tagging", "preference", "causal-lm+lora")
 def test_a_copy_without_weights_makes_the_same_batches(task, pickled, tmp_path):
     task, _, lora = task.partition("+")
     options = sample(task, tmp_path) | {"dev": None, "dev_fraction": 0, "max_steps": 2}

@@ -101,6 +101,7 @@ def test_a_short_stream_runs_to_the_step_limit_in_a_new_order_each_pass(tmp_path
 
 
 @pytest.mark.parametrize("kind", [*REPEATABLE, ShuffledInPlace, WithOwnGenerator, RandomlyThinned, OverstatedLength])
+@pytest.mark.usual("Seekable", "loader", "shuffled_datasets", "ShuffledInPlace", "RandomlyThinned")
 def test_a_stream_resumes_exactly_from_every_step(tmp_path, kind):
     options = {"make_data": lambda: kind(rows(12)), "batch_size": 3, "accumulation_steps": 1, "dev": False}
     options |= {"accumulation_steps": 2} if kind is loader else {}

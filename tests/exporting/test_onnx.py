@@ -152,6 +152,7 @@ def test_int8_is_scored_beside_fp32_and_a_large_loss_is_refused(run, exported, t
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "t5", "albert"])
+@pytest.mark.usual("gpt2", "albert")
 def test_int8_is_small_and_close_and_no_text_depends_on_its_batch(family, tmp_path):
     kind = transformers.AutoModelForTextEncoding if family == "t5" else transformers.AutoModel
     transformer, texts = tiny.transformer(family, kind, vocab_size=3000), [row["text"] for row in tiny.rows(9)]

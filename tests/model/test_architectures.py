@@ -51,6 +51,7 @@ def tensors(row):
         ("mistral3", "causal-lm", True),
     ],
 )
+@pytest.mark.usual("longformer", "mixtral", "pegasus", "gemma3-tagging")
 def test_the_reported_the_reloaded_and_the_exported_loss_agree(family, task, lora, tmp_path):
     losses = architectures.measure(family, task, lora, tmp_path)
     assert losses.fault is None, losses

@@ -83,6 +83,7 @@ class Pause(finetune.Callback):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usual("classifier", "add_adapter,", "PiSSA", "tied")
 def test_it_trains_resumes_reloads_and_exports(case, bases, tmp_path, caplog):
     reference, rows, _ = built(case, bases)
     optimizer = torch.optim.SGD([each for each in reference.parameters() if each.requires_grad], lr=0.3)

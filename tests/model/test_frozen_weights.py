@@ -165,6 +165,7 @@ def test_4_bit_gradients_after_an_evaluation_equal_those_without_one(precision, 
 @pytest.mark.parametrize(
     ("task", "precision"), [("causal-lm", "bf16"), ("classification", "fp32"), ("seq2seq", "fp32")]
 )
+@pytest.mark.usual("causal-lm")
 def test_a_4_bit_run_resumes_exactly_and_its_export_says_what_changed(task, precision, tmp_path, caplog):
     caplog.set_level(logging.INFO, "finetune")
     options = sample(task, tmp_path) | {"lora": True, "lora_rank": 2, "quantize": "4bit", "precision": precision}

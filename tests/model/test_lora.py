@@ -31,6 +31,7 @@ def options(tmp_path):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.usual("classification", "preference", "seq2seq")
 def test_a_task_trains_its_adapter_alone_and_resumes_exactly(task, tmp_path):
     options = sample(task, tmp_path) | {"lora": True, "lora_rank": 2, "eval_steps": 0, "trial_batches": 0}
     options["keep"] = "last"
@@ -212,6 +213,7 @@ def test_nothing_replaces_the_base_model_of_an_adapter(options, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["whole", "lora", "lora on a run", "export", "saved"])
+@pytest.mark.usual("on a run", "export")
 def test_an_adapter_outlives_the_run_or_export_that_it_was_trained_on(kind, options, tmp_path):
     def train(name, model, lora=True, **more):
         chosen = options | {"model": model, "lora": lora, "lora_rank": 2 if lora else 16, "trial_batches": 0}

@@ -227,6 +227,7 @@ def test_a_whole_head_trains_at_the_bodys_rate(labels, options, rate, tmp_path):
         ("tagging", "modernbert", {}, False),
     ],
 )
+@pytest.mark.usual("distilbert", "tagging")
 def test_a_kept_head_resumes_without_its_source_and_exports(task, family, more, is_stock, tmp_path):
     is_tagging = task == "tagging"
     trained(tmp_path, TAGS if is_tagging else LABELS, family, TOKENS if is_tagging else SEQUENCES)

@@ -106,6 +106,7 @@ def test_few_texts_like_the_held_out_ones_pass_the_limit_of_novelty():
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.usual("classification", "multilabel", "crf")
 def test_calibration_changes_scores_but_no_label_and_an_export_carries_it(task, runs, tmp_path):
     rows, model, raw = rows_of(task, 30, 2), finetune.load(runs(task)), finetune.load(runs(task))
     assert abs(raw.model.metadata.pop("calibration")["temperature"] - 1) > 0.01

@@ -81,6 +81,7 @@ def test_any_score_and_any_evaluator_may_decide():
 
 
 @pytest.mark.parametrize("task", ["tagging", "qa", "regression", "causal-lm", "similarity"])
+@pytest.mark.usual("tagging", "causal-lm")
 def test_other_tasks_compare_too_but_not_with_each_other(task, tmp_path):
     options = sample(task, tmp_path)
     runs = [finetune.train(output=tmp_path / str(seed), **options | {"seed": seed, "max_steps": 1}) for seed in (0, 1)]

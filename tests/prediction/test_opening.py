@@ -250,6 +250,7 @@ def test_names_on_the_hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.usual("multilabel", "tagging", "similarity", "ranking", "causal-lm")
 def test_an_export_is_its_run(task, tmp_path):
     options = sample(task, tmp_path) | {"max_steps": 1, "dev": None, "dev_fraction": 0, "recipe": "plain"}
     options |= {"tagging": {"window_overlap": 5}, "classification": {"windows": True, "max_length": 8}}.get(task, {})

@@ -31,6 +31,7 @@ def saved(run):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.usual("qa", "ranking", "preference")
 def test_a_full_fine_tune_needs_no_base_folder_even_if_that_has_changed(task, tmp_path):
     options = sample(task, tmp_path) | QUICK
     expected = saved(finetune.train(output=tmp_path / "whole", **options).output)
@@ -71,6 +72,7 @@ def test_a_full_fine_tune_of_a_hub_model_continues_from_its_mirror_without_the_h
         *((t, "run") for t in ("ranking", "similarity", "qa")),
     ],
 )
+@pytest.mark.usual("classification-adapter", "similarity")
 def test_a_mirror_holds_all_that_an_adapter_needs(task, base, tmp_path):
     (machine := tmp_path / "machine").mkdir()
     options = sample(task, tmp_path) | QUICK

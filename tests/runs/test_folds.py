@@ -132,6 +132,7 @@ def test_two_processes_give_what_one_gives(options, tmp_path):
 
 
 @pytest.mark.parametrize("task", [each for each in TASKS if each != "classification"])
+@pytest.mark.usual("multilabel", "tagging", "similarity", "seq2seq")
 def test_every_task_cross_validates(task, tmp_path):
     options = sample(task, tmp_path) | {"dev": None, "eval_steps": None, "max_steps": 1, "folds": 2}
     result = finetune.train(output=tmp_path / "run", **options)

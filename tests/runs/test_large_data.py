@@ -43,6 +43,7 @@ def entries(cache):
 
 
 @pytest.mark.parametrize("task", list(BUILT_IN))
+@pytest.mark.usual("classification", "qa", "similarity", "causal-lm")
 def test_a_run_from_arrow_equals_the_run_in_memory_and_resumes(task, tmp_path, cache, monkeypatch, caplog):
     options = import_module(f"task_samples.{task.replace('-', '_')}").write(tmp_path)
     options |= {"max_steps": 3, "batch_size": 6, "lr": 1e-3, "dev_fraction": 0.2, "eval_steps": 0, "trial_batches": 0}

@@ -286,6 +286,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("rows", "options"), CASES.values(), ids=CASES)
+@pytest.mark.usual("contrastive", "fitted")
 def test_a_run_that_pauses_wherever_it_can_ends_bit_for_bit_the_same(rows, options, train, tmp_path):
     options = options | {"epochs": 2}
     whole = train(rows, "whole", **options)

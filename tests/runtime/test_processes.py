@@ -19,10 +19,17 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two(folder):
+def tasks(request):
+    usual = ["tagging", "similarity", "seq2seq"]
+    return [*(usual if request.config.option.usual else TASKS), "lora-heads", "few-labels"]
+
+
+@pytest.fixture(scope="module")
+def two(folder, tasks):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    done = subprocess.run([*launcher, scenarios.__file__, folder], capture_output=True, text=True, timeout=400)
+    command = [*launcher, scenarios.__file__, folder, *tasks]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
     results = [torch.load(folder / f"{rank}.pt") for rank in range(2)]
     assert [result["processes"] for result in results] == [2, 2]
@@ -108,9 +115,9 @@ def test_one_process_continues_what_two_began(two, folder, tmp_path):
     torch.testing.assert_close(rest["weights"], whole["weights"], rtol=1e-4, atol=2e-5)
 
 
-def test_every_task_trains_and_scores_on_two_processes_as_on_one(two, folder, tmp_path):
-    scenarios.every_task(tmp_path)
-    for task in (*TASKS, "lora-heads", "few-labels"):
+def test_every_task_trains_and_scores_on_two_processes_as_on_one(two, tasks, folder, tmp_path):
+    scenarios.every_task(tmp_path, tasks)
+    for task in tasks:
         expected = [pytest.approx(record, rel=2e-3, abs=1e-5) for record in tiny.metrics(tmp_path / task)]
         assert tiny.metrics(folder / "every_task" / task) == expected, task
 

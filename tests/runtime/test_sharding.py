@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import finetune
 
 CASES = [(count, name) for count, names in scenarios.RUN.items() for name in names]
+USUAL = ("2-classification", "2-similarity", "2-preference", "2-lora", "2-padded", "3-averaged")
 
 
 @pytest.fixture(scope="module")
@@ -25,19 +26,24 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def whole(folder):
-    return {name: scenarios.command(name, folder, folder / "1" / name) for name in scenarios.COMMANDS}
+def names(request):
+    return [each.partition("-")[2] for each in USUAL] if request.config.option.usual else list(scenarios.COMMANDS)
 
 
 @pytest.fixture(scope="module")
-def results(folder):
+def whole(folder, names):
+    return {name: scenarios.command(name, folder, folder / "1" / name) for name in names}
+
+
+@pytest.fixture(scope="module")
+def results(folder, names):
     """Each process's, by their number."""
     for count, name in scenarios.RESUMED.items():
         scenarios.command(name, folder, folder / f"{count}/begun whole", pause_at=1)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "OMP_NUM_THREADS": "1"}
         group |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo"}
-        command = [sys.executable, "-m", "sharded_scenarios", str(folder / str(count))]
+        command = [sys.executable, "-m", "sharded_scenarios", str(folder / str(count)), *names]
         with (log := folder / f"{count}.log").open("ab") as file:
             ranks = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count))
             workers = [forked.Popen(command, stdout=file, stderr=file, env=os.environ | group | each) for each in ranks]
@@ -57,6 +63,7 @@ def assert_alike(run, expected, atol=1e-5):
 
 
 @pytest.mark.parametrize(("count", "name"), CASES)
+@pytest.mark.usual(*USUAL)
 def test_a_sharded_run_equals_one_process(count, name, results, whole, folder):
     assert_alike(folder / str(count) / name, folder / "1" / name)
     main = results[count][0][name]
@@ -65,6 +72,7 @@ def test_a_sharded_run_equals_one_process(count, name, results, whole, folder):
 
 
 @pytest.mark.parametrize(("count", "name"), CASES)
+@pytest.mark.usual(*USUAL)
 def test_each_process_holds_only_its_share_of_the_layers_and_their_moments(count, name, results, whole):
     held, split, moments = zip(*(each[name]["held"][-1] for each in results[count]), strict=True)
     assert sum(held) == split[0] > 0

@@ -254,6 +254,7 @@ def test_openais_client_reads_the_embeddings(tmp_path):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.usual("qa", "similarity", "multiple-choice", "ranking", "seq2seq")
 def test_every_task_answers_the_input_that_info_shows(task, tmp_path):
     model = finetune.load(finetune.train(output=tmp_path / "run", **sample(task, tmp_path) | {"max_steps": 1}).output)
     with TestClient(make_app(model, "run", ServingSettings(), None)) as client:

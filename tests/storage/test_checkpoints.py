@@ -57,6 +57,7 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("damage", [truncate, flip_a_bit, lambda path: path.unlink()], ids=["cut", "flip", "missing"])
+@pytest.mark.usual("flip", "missing")
 def test_any_damaged_file_is_named_and_the_earlier_checkpoint_used(tmp_path, caplog, damage):
     trainer(tmp_path / "whole").fit()
     source = crashed(tmp_path / "source", 9, checkpoint_steps=4)

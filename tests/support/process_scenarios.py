@@ -259,7 +259,7 @@ def left_paused(output, **options):
     return train(output, with_head(NumberedHead), numbered(9), **{"pause_at": 2} | options)
 
 
-def every_task(output):
+def every_task(output, names):
     """Comes first: once there is a process group, transformers saves the samples' models on the main process alone."""
     samples = {}
     for task in samples_of.TASKS:
@@ -280,8 +280,8 @@ def every_task(output):
     }
     with pytest.MonkeyPatch.context() as patch:
         samples_of.without_head_dropout(patch)
-        for task, options in samples.items():
-            finetune.train(output=output / task, **options)
+        for name in names:
+            finetune.train(output=output / name, **samples[name])
 
 
 def classic(output):
@@ -324,8 +324,8 @@ if __name__ == "__main__":
     gc.freeze()  # these two for speed, as in conftest.py
     os.fsync = lambda descriptor: None
     folder = Path(sys.argv[1])
+    every_task(folder / "every_task", sys.argv[2:])
     scenarios = [
-        every_task,
         *ALIKE,
         failing_evaluator,
         manual_step,

@@ -30,7 +30,7 @@ COMMANDS = {task: (task, {}) for task in every_task.TASKS} | {
     "padded": ("seq2seq", {"execution": "plain", "accumulation_steps": 2}),
     "frozen": ("regression", {"freeze_upstream": True}),
 }
-WITH_TRIAL_SAVE = ("classification", "seq2seq", "lora")  # it gathers each weight several times
+WITH_TRIAL_SAVE = ("classification", "seq2seq")  # it gathers each weight several times
 RESUMED = {2: "lora", 3: "averaged"}  # by the number of processes
 RUN = {2: [name for name in COMMANDS if name != "averaged"], 3: ["averaged", "causal-lm"]}
 
@@ -143,9 +143,9 @@ SCRIPTS = {
 }
 
 
-def main(folder):
+def main(folder, names):
     count, samples = int(os.environ["WORLD_SIZE"]), folder.parent
-    results = {name: command(name, samples, folder / name, shard=True) for name in RUN[count]}
+    results = {name: command(name, samples, folder / name, shard=True) for name in RUN[count] if name in names}
     command(name := RESUMED[count], samples, folder / "resumed", pause_at=1, shard=True)
     if scripts.rank() == 0:
         shutil.copytree(folder / "resumed", folder / "paused")
@@ -158,7 +158,7 @@ def main(folder):
     ):
         results |= {scenario.__name__: scenario(folder / scenario.__name__) for scenario in SCRIPTS[count]}
         results["sharded scripts"] = shard.call_count
-        results["refusals"] = refusals(folder / "refused")
+        results["refusals"] = refusals(folder / "refused") if count == 2 else None
     if count == 3:
         results |= {scenario.__name__: scenario(folder / scenario.__name__) for scenario in exchanges.ALIKE}
         results["message"] = exchanges.largest_message_in_resuming(folder / "message")
@@ -167,4 +167,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -150,6 +150,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usual("0-")
 def test_the_same_chats_give_the_same_rows_in_every_layout_and_format(layout, seed, write, tmp_path):
     expected = random_chats(seed)
     rows = list(map(layout, expected))

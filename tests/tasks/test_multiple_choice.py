@@ -200,6 +200,7 @@ def test_a_published_head_is_kept_and_exported_as_it_came(family, file, tmp_path
 
 
 @pytest.mark.parametrize(("family", "options"), [("gpt2", {}), ("llama", {"lora": True}), ("bert", {"lora": True})])
+@pytest.mark.usual("gpt2", "bert")
 def test_it_learns_and_the_card_of_its_export_predicts_the_same(family, options, file, tmp_path):
     base, rows = tiny.save_pretrained(tmp_path / "base", family), questions(32)
     options = options | {"epochs": 8, "lr": 0.01, "max_length": 16, "dev": file(rows)}

@@ -72,6 +72,7 @@ def test_each_example_pools_its_own_windows(mode):
         ("regression", (0, 9), "pearson"),
     ],
 )
+@pytest.mark.usual("classification")
 def test_what_lies_beyond_the_limit_is_learnt_and_read_after_loading(task, labels, score, tmp_path, caplog):
     endings = ["cat dog fox", "red blue pink"]
     rows = [{"text": f"{text(14, i, tiny.WORDS[None])} {endings[i % 2]}", "label": labels[i % 2]} for i in range(32)]

@@ -424,6 +424,7 @@ def test_only_files_that_leave_no_doubt_are_claimed(tmp_path, content, claimed):
 @pytest.mark.parametrize(
     ("scheme", "flags"), [("iob2", []), ("iob1", ["--crf"]), ("bioes", ["--body", "lstm", "--crf"])]
 )
+@pytest.mark.usual("iob2", "iob1")
 def test_a_tiny_model_learns_through_the_command_line(tmp_path, capsys, scheme, flags):
     def written(name, rows):
         return str(write_conll(tmp_path / name, [row | {"tags": in_scheme(row["tags"], scheme)} for row in rows]))

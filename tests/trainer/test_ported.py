@@ -92,6 +92,7 @@ def plain_step(model, batch):
 
 @pytest.mark.parametrize("has_collator", [True, False], ids=["collator", "no collator"])
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.usual("no collator", "sequence", "causal")
 def test_a_step_equals_plain_torch_and_the_model_saves_afterwards(script, has_collator, tmp_path):
     build, targets, collator = SCRIPTS[script]
     model, rows = build(), tokenized(targets)

@@ -88,6 +88,7 @@ def assert_every_split_gives_the_plain_update(model, rows, folder):
     + [{"class_weights": [0.2, 1, 7]}, {"class_weights": [0.2, 1, 7], "label_smoothing": 0.2}],
     ids=str,
 )
+@pytest.mark.usual("lstm", "cnn", "attention", "class_weights")
 def test_classification_heads(options, tmp_path):
     assert_every_split_gives_the_plain_update(tiny.classifier(**options), examples("class"), tmp_path)
 

@@ -46,6 +46,7 @@ def test_a_gpu_predicts_as_the_cpu_does(family, precision):
 
 
 @pytest.mark.parametrize("kind", ["lora", "4 bits", "heads", "few labels", "folds"])
+@pytest.mark.usual("lora", "heads")
 def test_each_kind_of_run_resumes_and_then_predicts_alike_on_the_cpu(kind, bert_folder, tmp_path):
     if kind == "4 bits":
         pytest.importorskip("bitsandbytes")

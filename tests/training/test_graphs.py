@@ -57,6 +57,7 @@ def notices(caplog):
 @pytest.mark.parametrize(
     "task", [*(each for each in every_task.TASKS if each != "preference"), "classification+lora", "causal-lm+lora"]
 )
+@pytest.mark.usual("tagging", "qa", "similarity", "causal-lm", "seq2seq")
 def test_every_task_replays_to_the_plain_result(task, device, recorded, tmp_path, monkeypatch, caplog):
     every_task.without_head_dropout(monkeypatch)
     task, _, lora = task.partition("+")
@@ -93,6 +94,7 @@ def test_filler_reaches_no_pooling_and_no_body(options, device, tmp_path, caplog
 @pytest.mark.parametrize(
     "family", ["bert", "roberta", "gpt2", "llama", "mistral", "modernbert", "deberta-v2", "roformer"]
 )
+@pytest.mark.usual("-bert", "mistral", "deberta-v2", "roformer")
 def test_replayed_equals_eager_equals_padded_in_half_precision(family, device, recorded, tmp_path, caplog):
     def model():
         body = finetune.Upstream(tiny.transformer(family, **(PACKED | PADDED)[family]), tiny.tokenizer())
