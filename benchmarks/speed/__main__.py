@@ -19,11 +19,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from workloads import MINILM, WORKLOADS, Workload, ceilings, floor_seconds, pack, workload_named
@@ -60,8 +60,8 @@ def take_turns(workload: Workload, sides: list[str], data: Path, rounds: int) ->
     found = {}
     for side, (warm_up, *times) in seconds.items():
         pipes[side].send(None)
-        each_round = [sum(times[start : start + turns]) / steps for start in range(0, len(times), turns)]
-        found[side] = pipes[side].recv() | {"warm_up": warm_up, "rounds": each_round}
+        whole, rest = np.reshape(times, (rounds, turns, 2)).sum(1).T / steps
+        found[side] = pipes[side].recv() | {"warm_up": warm_up[0], "rounds": whole, "rest": np.median(rest)}
     return found
 
 
@@ -73,10 +73,11 @@ def compare(workload: Workload, data: Path, rounds: int, with_defaults: bool) ->
     for place, (side, run) in enumerate(found.items()):
         seconds = statistics.median(run["rounds"])
         ratios = [theirs / ours for theirs, ours in zip(run["rounds"], found["ours"]["rounds"], strict=True)]
+        parts = {"host": run.get("host"), "rest": workload.is_widened and run["rest"]}
         cells = [
-            "" if place else f"{workload.title}, {workload.precision}",
+            "" if place else f"{workload.title}, {workload.precision}{', widened' * workload.is_widened}",
             NAMES[side],
-            milliseconds(seconds) + (f" (host {milliseconds(run['host'])})" if "host" in run else ""),
+            milliseconds(seconds) + "".join(f" ({name} {milliseconds(part)})" for name, part in parts.items() if part),
             "" if side == "ours" else f"**{statistics.median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})",
             f"{run['peak_bytes'] / 2**30:.2f}",
             f"{floor / seconds:.0%}",
@@ -128,7 +129,6 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default: {', '.join(usual)}")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="in a round, with a turn after each; for a slow machine")
     parser.add_argument(
         "--precision",
         nargs="+",
@@ -164,7 +164,6 @@ def main() -> None:
             precisions = ["fp32"] if WORKLOADS[name].job == "predict" else options.precision
             for precision in precisions:
                 workload = workload_named(name, options.data, precision)
-                workload = replace(workload, steps=options.steps, turn=1, warm_up=1) if options.steps else workload
                 compare(workload, options.data, options.rounds, not options.tuned_only)
 
 

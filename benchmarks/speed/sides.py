@@ -12,9 +12,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from widening import Widening
 from workloads import CLASSES, Workload, config_of, now, read_banking77, rounds_of, token_rows
 
 import finetune
@@ -28,13 +30,18 @@ STEPS_TO_MEET_EVERY_SHAPE = 500
 class Turns:
     """The sides' processes run one at a time. Each tells how long its turn took, and waits for its next."""
 
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe, self._began = pipe, now()
+    def __init__(self, pipe: Connection, workload: Workload) -> None:
+        self._widening = Widening() if workload.is_widened else None
+        self._pipe, self._began = pipe, self._clocks()
 
     def end(self) -> None:
-        self._pipe.send(now() - self._began)
+        self._pipe.send(self._clocks() - self._began)
         self._pipe.recv()
-        self._began = now()
+        self._began = self._clocks()
+
+    def _clocks(self) -> np.ndarray:
+        """The second stands still during widened products."""
+        return now() - np.array([0, self._widening.seconds if self._widening else 0])
 
 
 class SeveralHeads(torch.nn.Module):
@@ -111,7 +118,7 @@ def _train(
     last, is_grouped = first + rounds * workload.steps, side in ("tuned", "compiled")
     drawn = rounds_of(workload, token_rows(workload, data, tokenizer), rounds - (-first // workload.steps), is_grouped)
     timed, others = ([row for each in part for row in each] for part in (drawn[:rounds], drawn[rounds:]))
-    rows, peaks, turns = others[: first * workload.batch_size] + timed, [], Turns(pipe)
+    rows, peaks, turns = others[: first * workload.batch_size] + timed, [], Turns(pipe, workload)
     ticks = []
 
     def tick(step: int) -> None:
@@ -175,7 +182,7 @@ def _predict(
     workload: Workload, side: str, model: Any, tokenizer: Any, data: Path, output: Path, rounds: int, pipe: Connection
 ) -> dict[str, Any]:
     """From texts to predictions, with one classifier that is loaded. A turn is the whole set."""
-    texts, turns = read_banking77(data / "banking77/test.csv")[0], Turns(pipe)
+    texts, turns = read_banking77(data / "banking77/test.csv")[0], Turns(pipe, workload)
     if side == "ours":
         predict = finetune.Predictor(finetune.Model(finetune.Upstream(model, tokenizer))).predict
     else:

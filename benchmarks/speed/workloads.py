@@ -53,6 +53,12 @@ class Workload:
         return self.device != self.made_for
 
     @property
+    def is_widened(self) -> bool:
+        from finetune.runtime.precision import is_emulated
+
+        return is_emulated(self.precision, torch.device(self.device))
+
+    @property
     def sides(self) -> list[str]:
         is_compiled = self.made_for == "cuda" and self.job == "classify" and self.heads == 1
         return ["defaults", "compiled" if is_compiled else "tuned", "ours"]
@@ -149,7 +155,8 @@ def rounds_of(workload: Workload, rows: list[Any], count: int, is_grouped: bool)
 
 def ceilings(workload: Workload) -> tuple[float, float]:
     """Operations a second in matrix products, and bytes a second in copies."""
-    device, dtype = workload.device, torch.bfloat16 if workload.precision == "bf16" else torch.float32
+    device = workload.device
+    dtype = torch.bfloat16 if workload.precision == "bf16" and not workload.is_widened else torch.float32
     size = 8192 if device == "cuda" else 1536
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     source, target = (torch.ones(2**28 if device == "cuda" else 2**26, device=device) for _ in range(2))
@@ -160,8 +167,6 @@ def ceilings(workload: Workload) -> tuple[float, float]:
             began = now()
             work()
             times.append(now() - began)
-            if sum(times) > 3:  # where bf16 is emulated
-                break
         return min(times)
 
     products = 2 * size**3 / least_seconds(lambda: matrix @ matrix)
