@@ -52,6 +52,35 @@ def test_a_classifier_has_transformers_loss_and_gradients(family, options, lengt
     assert_close(results(stock, loss), expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("change", [None, "hook", "lora"])
+@pytest.mark.parametrize(("family", "options"), CASES)
+def test_predicting_by_the_first_token_gives_transformers_logits(family, options, change):
+    stock, data = classifier(family, **options).eval(), rows((3, 60, 1, 57, 4, 60, 60))
+    upstream = finetune.Upstream(stock, tiny.tokenizer())
+    if change == "lora":
+        upstream.add_lora(2).eval()
+    upstream.choose_path()
+    with torch.no_grad():
+        for name, weight in stock.named_parameters():
+            if name.endswith(("bias", "lora_B.default.weight")):  # which start at zero
+                weight.normal_(std=0.3)
+        lean = paths_of(upstream)._lean
+        if change == "hook":
+            lean._family.parts_of(lean._layers[-1]).projections[1].register_forward_hook(lambda *call: call[2] * 3)
+        found = upstream(paths_of(upstream).prepare(upstream.collate(data), 64, loss_only=False))["logits"]
+        assert_close(found, stock(**collate_padded(data, 1)).logits, rtol=1e-4, atol=1e-5)
+
+
+def test_predicting_by_the_first_token_makes_no_keys_in_the_last_layer():
+    model, operations = tiny.classifier(pooling="first").eval(), []
+    model.upstream.choose_path()
+    for trains in (True, False):
+        with torch.set_grad_enabled(trains), FlopCounterMode(display=False) as counter:
+            model(model.upstream.collate(rows((40, 40))))
+        operations.append(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
+    assert operations[0] - operations[1] == 2 * tiny.HIDDEN**2 * (3 * 80 - 2)
+
+
 def test_first_token_pooling_spares_work_and_keeps_the_dropout_masks():
     found = []
     for is_watched in (False, True):

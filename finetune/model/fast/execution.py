@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from finetune.model.collation import fill_of
 from finetune.model.fast.attention import caps_scores, packed_attention_for
 from finetune.model.fast.flash_attention import FlashAttention
 from finetune.model.fast.grouped_attention import GroupedAttention, Pattern
-from finetune.model.fast.lean_encoder import LeanEncoder
+from finetune.model.fast.lean_encoder import LeanEncoder, first_tokens_only
 from finetune.model.fast.swaps import Swaps
 from finetune.model.vocabulary import table_size
 from heads.layout import Layout
@@ -125,8 +126,12 @@ def check_packing(encoder: PreTrainedModel, sequences: list[Tensor], lean: LeanE
     try:
         with probing(encoder):
             expected = torch.cat([_states(encoder, input_ids=sequence[None])[0] for sequence in sequences])
+            run = partial(run_packed, encoder, {"input_ids": torch.cat(sequences)}, layout, lean=lean)
             with Swaps(lean.swaps() if lean else packed_attention_for(encoder.config)).applied():
-                found = run_packed(encoder, {"input_ids": torch.cat(sequences)}, layout, lean=lean)
+                found, firsts = run(), layout.offsets[:-1]
+                if lean:
+                    with first_tokens_only(True):
+                        found, expected = torch.cat([found, run()[firsts]]), torch.cat([expected, expected[firsts]])
         # The worst token, not the mean: a wrong window touches only a few.
         error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
     except Exception as failure:  # any model may be given, and each fails in its own way

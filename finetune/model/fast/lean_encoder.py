@@ -20,6 +20,7 @@ _first_only = ContextVar("first_only", default=False)
 class _Packing(NamedTuple):
     kernel: Callable[..., Tensor]
     distances: Any
+    layout: Layout
     rows: Tensor | None  # the only tokens whose states are wanted
 
 
@@ -59,7 +60,8 @@ class LeanEncoder:
             distances = self._family.distances(self._stack, states.new_empty(1, width, 0))
         rows = layout.offsets[:-1] if _first_only.get() else None
         for layer in self._layers:
-            states = layer(states, packing=_Packing(kernel, distances, rows if layer is self._layers[-1] else None))
+            wanted = rows if layer is self._layers[-1] else None
+            states = layer(states, packing=_Packing(kernel, distances, layout, wanted))
         if rows is None:
             return states
         return states.new_zeros(len(layout.positions), states.shape[1]).index_copy(0, rows, states)
@@ -105,20 +107,47 @@ def _called(parts: Parts) -> list[nn.Module]:
 def _forward(family: Family, layer: nn.Module, *args: Any, packing: _Packing | None = None, **options: Any) -> Any:
     if packing is None:  # the model's own code calls it
         return type(layer).forward(layer, *args, **options)
-    [states], parts, device = args, family.parts_of(layer), args[0].device.type
-    attention = parts.attention
-    pattern = Pattern(False, None, attention.dropout.p * attention.training, None)
+    [states], parts = args, family.parts_of(layer)
+    pattern = Pattern(False, None, parts.attention.dropout.p * parts.attention.training, None)
     if family.with_distances is not None:
-        pattern = family.with_distances(pattern, attention, packing.distances)
-    # Autocast would cast them for each of the three, and each gradient back.
-    narrow = states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
-    inputs = (each(narrow).unflatten(1, (-1, attention.attention_head_size)) for each in parts.projections)
-    attended, tokens = packing.kernel(*inputs, pattern).flatten(1), len(states)
+        pattern = family.with_distances(pattern, parts.attention, packing.distances)
+    attended, tokens = _attended(parts, states, pattern, packing), len(states)
     if packing.rows is not None:
-        attended, states = attended.index_select(0, packing.rows), states.index_select(0, packing.rows)
+        states = states.index_select(0, packing.rows)
     states = _closed(*parts.attention_end, attended, states, packing.rows, tokens)
     widen, activate = parts.widening
     return _closed(*parts.feed_forward_end, activate(widen(states)), states, packing.rows, tokens)
+
+
+def _attended(parts: Parts, states: Tensor, pattern: Pattern, packing: _Packing) -> Tensor:
+    size, device = parts.attention.attention_head_size, states.device.type
+    if torch.is_autocast_enabled(device):  # which would cast them for each of the three, and each gradient back
+        states = states.to(torch.get_autocast_dtype(device))
+    elif packing.rows is not None and states.is_cpu and _is_plain_inference(parts, pattern):
+        return _attended_by_first_tokens(parts.projections, size, states, packing.layout)
+    inputs = (each(states).unflatten(1, (-1, size)) for each in parts.projections)
+    attended = packing.kernel(*inputs, pattern).flatten(1)
+    return attended if packing.rows is None else attended.index_select(0, packing.rows)
+
+
+def _is_plain_inference(parts: Parts, pattern: Pattern) -> bool:
+    are_matrices = all(type(each) is nn.Linear and is_stock(each) for each in parts.projections)
+    return are_matrices and not (torch.is_grad_enabled() or pattern.dropout or pattern.bias)
+
+
+def _attended_by_first_tokens(projections: tuple[Any, ...], size: int, states: Tensor, layout: Layout) -> Tensor:
+    """Without any keys or values: their matrices multiply each text's one query, and its one mean of states.
+
+    The keys' bias adds the same to every score, and so has no effect.
+    """
+    query, key, value = projections
+    queries = query(states[layout.offsets[:-1]]).unflatten(1, (-1, size))
+    wanted = torch.einsum("thd,hdw->thw", queries * size**-0.5, key.weight.unflatten(0, (-1, size)))
+    means = torch.empty_like(wanted)
+    for group in layout.groups:
+        texts, block = layout.sequence_ids[group.index[:, 0]], group.take(states)
+        means[texts] = (wanted[texts] @ block.mT).where(group.mask[:, None], -torch.inf).softmax(-1) @ block
+    return torch.einsum("thw,hdw->thd", means, value.weight.unflatten(0, (-1, size))).flatten(1) + value.bias
 
 
 def _closed(
