@@ -177,6 +177,23 @@ def test_a_bad_step_is_skipped_under_replay(device, recorded, tmp_path, caplog):
     torch.testing.assert_close(*(tiny.weights(model.head) for model in models.values()), rtol=1e-3, atol=1e-5)
 
 
+def test_a_sparse_gradient_is_replayed(device, recorded, tmp_path, caplog):
+    models = {level: own() for level in ("plain", "graphs")}
+    models["graphs"].upstream.transformer.embeddings.position_embeddings.sparse = True
+    losses = [fit(tmp_path / level, model, device, targets(), execution=level) for level, model in models.items()]
+    assert recorded and not notices(caplog)
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-5)
+
+
+def test_shapes_beyond_the_most_graphs_run_as_they_are_and_one_line_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(replay, "_MOST_GRAPHS", 2)
+    caplog.set_level(logging.INFO, "finetune")
+    replays = replay.Replays(recorder := simulated_gpu.Recorder(), torch.device("cpu"))
+    for size in (1, 2, 3, 4) * 3:
+        assert torch.equal(replays.call(torch.neg, values := torch.rand(size), None), -values)
+    assert (recorder.recorded, recorder.replayed, len(notices(caplog))) == (2, 4, 1)
+
+
 def hooked():
     model = own()
     model.head.register_forward_hook(lambda *_: None)
