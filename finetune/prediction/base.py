@@ -21,6 +21,7 @@ from finetune.reading.formats.beir import beir_folder
 from finetune.reading.inputs import Input, absolute, names_in
 from finetune.reading.reader import Reader
 from finetune.reading.storage import Rows, in_chunks
+from finetune.reading.unused import tell_of_unused_columns
 from finetune.run_files import RUN_DESCRIPTION, read_object
 from finetune.schema import Json, Record, Row, Scores, count_truncated
 from finetune.scoring.calibration import least_score
@@ -161,7 +162,9 @@ class BasePredictor(ABC):
 
         def read() -> Rows:
             with self._reading() as (reader, known):
-                return reader.read(Input(data, settings, "test"), known).rows
+                reading = reader.read(given := Input(data, settings, "test"), known)
+                tell_of_unused_columns(reader, given, reading, "scored")
+                return reading.rows
 
         try:
             return score(read())

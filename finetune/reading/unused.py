@@ -36,16 +36,16 @@ def unused_columns(reader: Reader, data: Input, reading: Reading) -> list[str]:
     return [name for name in table.columns if not (name in used or name in opened or name.startswith(read_whole))]
 
 
-def tell_of_unused_columns(reader: Reader, data: Input, reading: Reading) -> None:
+def tell_of_unused_columns(reader: Reader, data: Input, reading: Reading, use: str = "learnt") -> None:
     if not (unused := unused_columns(reader, data, reading)):
         return
     line, table = f"{data.name}: columns not used: {list_columns(unused)}.", _table(data)
     used = [name for name in table.columns if name not in unused and not _is_opened(name, table)]
     if doubts := [f"{name!r} ({kind})" for name in unused if (kind := _meaning(name, table, used, reader.has_classes))]:
         logger.warning(
-            "%s Check %s, which may change what a row means: every row is learnt as it stands. "
+            "%s Check %s, which may change what a row means: every row is %s as it stands. "
             "If that is wrong, remove those rows, or choose other columns.",
-            *(line, ", ".join(doubts[:10])),
+            *(line, ", ".join(doubts[:10]), use),
         )
     else:
         logger.info("%s", line)

@@ -31,6 +31,14 @@ def test_each_task_names_them(task):
     assert report["unused_columns"] == ["shop"] and "the list: columns not used: 'shop'." in report["notes"]
 
 
+def test_evaluate_names_them_too(bert_folder, tmp_path, caplog):
+    rows = list(map(TASKS["similarity"], range(12)))
+    run = finetune.train(model=bert_folder, train=rows, output=tmp_path / "run", max_steps=1, dev_fraction=0)
+    test = [row | {"title": "cats", "keep": n % 2} for n, row in enumerate(rows)]
+    finetune.load(run.output).evaluate(tiny.write_csv(tmp_path / "test.csv", test))
+    assert "test.csv: columns not used: 'title'" in caplog.text and "every row is scored as it stands" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "values", "kind"),
     [
