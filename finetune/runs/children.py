@@ -143,8 +143,13 @@ def parent_run(settings: RunSettings, splits: Splits, caller: Caller, files: Seq
         else:
             runtime.on_main(lambda: store.folder.describe(command=caller.command, course=course))
         log.write_to(store.folder.path / LOG)
+        parent = Parent(settings, caller, store, runtime)
         try:
-            yield Parent(settings, caller, store, runtime)
+            yield parent
+        except FinetuneError:
+            if runtime.is_main and parent.loop is None and "command" in before and not settings.overwrite:
+                store.folder.describe(command=before["command"])  # a child has refused these options
+            raise
         finally:
             log.write_to(None)
 

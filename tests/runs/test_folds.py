@@ -110,6 +110,14 @@ def test_killed_in_a_fold_between_folds_and_in_the_last_run_it_ends_the_same(who
     assert_same_run(tmp_path, whole)
 
 
+def test_an_option_that_a_paused_fold_refuses_is_not_kept(whole, options, tmp_path):
+    with pytest.raises(finetune.Paused):
+        finetune.train(output=tmp_path, until="2001-01-01", **options)
+    with pytest.raises(finetune.FinetuneError, match="precision was fp32 and is now bf16"):
+        finetune.resume(tmp_path, precision="bf16")
+    assert finetune.resume(tmp_path).scores == whole.scores
+
+
 def test_paused_at_every_step_on_a_new_machine_each_time_it_ends_the_same(whole, options, tmp_path):
     def start(**launch):
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
