@@ -35,12 +35,12 @@ def is_emulated(precision: str, device: torch.device) -> bool:
     return not (_cpu_has_bf16() if precision == "bf16" else torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
-def warn_if_emulated(precision: str, device: torch.device, is_resumed: bool = False) -> None:
+def warn_if_emulated(precision: str, device: torch.device) -> None:
     if is_emulated(precision, device):
         logger.warning(
-            "This processor has no %s instructions, so that is several times slower here than fp32. "
-            "Use --precision fp32 (precision=)%s.",
-            *(precision, " with --allow-changes" * is_resumed),
+            "This processor has no %s instructions, so that is several times slower here than fp32. Use --precision "
+            "fp32 (precision=), and to resume a run with it, --allow-changes (allow_changes=True).",
+            precision,
         )
 
 

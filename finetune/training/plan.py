@@ -19,7 +19,7 @@ def choose_plan(model: Model, settings: TrainingSettings, runtime: Runtime, save
     if precision == "auto":
         can_keep = "precision" in saved and is_supported(saved["precision"], runtime.device)
         precision = saved["precision"] if can_keep else automatic_precision(runtime.device, width)
-    warn_if_emulated(precision, runtime.device, is_resumed=bool(saved))
+    warn_if_emulated(precision, runtime.device)
     make_trainable_weights_fp32(model)
     with_experts = saved.get("bf16_experts", False) if saved else precision == "bf16"  # earlier releases left them
     for adapter in adapters_of(model):

@@ -52,7 +52,7 @@ def test_a_classifier_has_transformers_loss_and_gradients(family, options, lengt
     assert_close(results(stock, loss), expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("change", [None, "hook", "lora"])
+@pytest.mark.parametrize("change", [None, "hook", "lora", "no bias"])
 @pytest.mark.parametrize(("family", "options"), CASES)
 def test_predicting_by_the_first_token_gives_transformers_logits(family, options, change):
     stock, data = classifier(family, **options).eval(), rows((3, 60, 1, 57, 4, 60, 60))
@@ -65,8 +65,11 @@ def test_predicting_by_the_first_token_gives_transformers_logits(family, options
             if name.endswith(("bias", "lora_B.default.weight")):  # which start at zero
                 weight.normal_(std=0.3)
         lean = paths_of(upstream)._lean
+        _, key, value = lean._family.parts_of(lean._layers[-1]).projections
         if change == "hook":
-            lean._family.parts_of(lean._layers[-1]).projections[1].register_forward_hook(lambda *call: call[2] * 3)
+            key.register_forward_hook(lambda *call: call[2] * 3)
+        if change == "no bias":
+            value.bias = None
         found = upstream(paths_of(upstream).prepare(upstream.collate(data), 64, loss_only=False))["logits"]
         assert_close(found, stock(**collate_padded(data, 1)).logits, rtol=1e-4, atol=1e-5)
 

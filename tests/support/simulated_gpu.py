@@ -72,7 +72,9 @@ class Recorder:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 for operator, args, kwargs, outputs in tape.calls:
                     for place, values in zip(outputs, _tensors(operator(*args, **kwargs)), strict=True):
-                        if place.data_ptr() != values.data_ptr():
+                        if place.is_sparse:
+                            place.copy_(values)
+                        elif place.data_ptr() != values.data_ptr():
                             place.data.copy_(values)
 
         return replay, results

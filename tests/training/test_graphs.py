@@ -179,7 +179,7 @@ def test_a_bad_step_is_skipped_under_replay(device, recorded, tmp_path, caplog):
 
 def test_a_sparse_gradient_is_replayed(device, recorded, tmp_path, caplog):
     models = {level: own() for level in ("plain", "graphs")}
-    models["graphs"].upstream.transformer.embeddings.position_embeddings.sparse = True
+    models["graphs"].upstream.transformer.embeddings.position_embeddings.sparse = True  # which Adam cannot take
     losses = [fit(tmp_path / level, model, device, targets(), execution=level) for level, model in models.items()]
     assert recorded and not notices(caplog)
     torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-5)

@@ -131,8 +131,8 @@ def _attended(parts: Parts, states: Tensor, pattern: Pattern, packing: _Packing)
 
 
 def _is_plain_inference(parts: Parts, pattern: Pattern) -> bool:
-    are_matrices = all(type(each) is nn.Linear and is_stock(each) for each in parts.projections)
-    return are_matrices and not (torch.is_grad_enabled() or pattern.dropout or pattern.bias)
+    are_plain = all(type(each) is nn.Linear and each.bias is not None and is_stock(each) for each in parts.projections)
+    return are_plain and not (torch.is_grad_enabled() or pattern.dropout or pattern.bias)
 
 
 def _attended_by_first_tokens(projections: tuple[Any, ...], size: int, states: Tensor, layout: Layout) -> Tensor:
