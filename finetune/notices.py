@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -139,10 +140,13 @@ def noticing(rows: int) -> Iterator[Notices]:
 
 @contextmanager
 def recording(of: logging.Logger = logger) -> Iterator[list[logging.LogRecord]]:
-    """Keeps what is logged meanwhile, in place of showing it."""
+    """Keeps what this thread logs meanwhile, in place of showing it."""
     records: list[logging.LogRecord] = []
+    thread = threading.get_ident()
 
     def keep(record: logging.LogRecord) -> bool:
+        if threading.get_ident() != thread:
+            return True
         records.append(record)
         return False
 

@@ -17,6 +17,7 @@ import finetune
 from finetune.data.batching import Batcher
 from finetune.data.sources import open_source
 from finetune.errors import FinetuneError
+from finetune.notices import logger, recording
 from finetune.reading import storage
 from finetune.runs.encoding_cache import encoded
 from finetune.tasks.choosing import task_of
@@ -115,6 +116,13 @@ def test_one_writer_serves_all_and_a_damaged_or_failed_entry_is_not_used(stored,
     with pytest.raises(FinetuneError, match="plant"):
         encoded(task, stored([*tiny.rows(12), {"text": "so green", "label": "plant"}]))
     assert entries(cache) == [entry]
+
+
+def test_holding_back_one_threads_warnings_hides_no_others(caplog):
+    with recording() as held, ThreadPoolExecutor(1) as pool:
+        logger.warning("own")
+        pool.submit(logger.warning, "other").result()
+    assert ([record.msg for record in held], caplog.messages) == (["own"], ["other"])
 
 
 def test_a_fault_in_several_chunks_gets_one_warning_also_from_the_cache(stored, caplog):
