@@ -20,11 +20,12 @@ import pytest
 # longer the more a worker has loaded.
 LONG_FILES = ["loader_workers", "sharding", "launching", "processes", "recipes", "folds", "lora", "save_faults"]
 
-# The trial save and the fitting of a head are slow parts of a tiny run. Only these folders and files do them in full.
+# Three slow parts of a tiny run: the trial save, fitting a head, and probing BERT's fast paths. Only these run them.
 WHOLE_RUNS = {"test_every_task", "test_examples", "test_first_release", "test_released_formats"}
 WITH_TRIAL_SAVE = WHOLE_RUNS | {"classic", "compat", "files", "model", "trainer"}
 WITH_TRIAL_SAVE |= {"test_checkpoints", "test_pausing", "test_plugins", "test_resume", "test_saved_is_scored"}
 WITH_WHOLE_FIT = WHOLE_RUNS | {"runtime", "tasks", "test_folds", "test_launching", "test_recipes", "test_search"}
+WITH_BERT_PROBE = WHOLE_RUNS | {"model", "test_gpu", "test_graphs"}
 
 # gloo's thread spins until the one that it has interrupted is ready. Under this policy it interrupts none.
 if hasattr(os, "SCHED_BATCH"):
@@ -63,12 +64,19 @@ def without_waiting_for_the_disk():
 
 @pytest.fixture(scope="module", autouse=True)
 def shortcuts(request):
+    from finetune.model.fast.execution import check_packing
+
+    def unless_bert(encoder, *given):
+        return None if type(encoder).__name__ == "BertModel" else check_packing(encoder, *given)
+
     places = {request.path.parent.name, request.path.stem}
     with pytest.MonkeyPatch.context() as patch:
         if places.isdisjoint(WITH_TRIAL_SAVE):
             patch.setattr("finetune.training.save_check.SaveCheck.rehearse", lambda *given, **named: None)
         if places.isdisjoint(WITH_WHOLE_FIT):
             patch.setattr("finetune.tasks.shared.pooled.linear._MOST_ITERATIONS", 5)
+        if places.isdisjoint(WITH_BERT_PROBE):
+            patch.setattr("finetune.model.fast.execution.check_packing", unless_bert)
         yield
 
 
