@@ -79,7 +79,7 @@ def free_port():
 
 def test_sigterm_pauses_a_command_and_resume_ends_where_it_would_have(start, bert_folder, data, tmp_path):
     output = tmp_path / "paused"
-    process = start(*FINETUNE, *train(bert_folder, data, output, 60), "--patience", 0)
+    process = start(*FINETUNE, *train(bert_folder, data, output, 150), "--patience", 0)
     wait_for_steps(process, output, 3)
     process.send_signal(signal.SIGTERM)
     printed, notices = process.communicate(timeout=200)
@@ -88,7 +88,7 @@ def test_sigterm_pauses_a_command_and_resume_ends_where_it_would_have(start, ber
     assert "Traceback" not in notices
 
     finetune.resume(output)
-    finetune.train(model=bert_folder, train=data, output=tmp_path / "whole", batch_size=4, max_steps=60, patience=0)
+    finetune.train(model=bert_folder, train=data, output=tmp_path / "whole", batch_size=4, max_steps=150, patience=0)
     assert tiny.metrics(output) == tiny.metrics(tmp_path / "whole")
     found, expected = (tiny.weights(finetune.Model.load(tmp_path / name)) for name in ("paused", "whole"))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

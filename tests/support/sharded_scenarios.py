@@ -30,7 +30,7 @@ COMMANDS = {task: (task, {}) for task in every_task.TASKS} | {
     "padded": ("seq2seq", {"execution": "plain", "accumulation_steps": 2}),
     "frozen": ("regression", {"freeze_upstream": True}),
 }
-WITH_TRIAL_SAVE = ("classification", "seq2seq")  # it gathers each weight several times
+WITH_TRIAL_SAVE = ("classification", "seq2seq", "lora")  # it gathers each weight several times
 RESUMED = {2: "lora", 3: "averaged"}  # by the number of processes
 RUN = {2: [name for name in COMMANDS if name != "averaged"], 3: ["averaged", "causal-lm"]}
 
